@@ -1,0 +1,1 @@
+"""Configs, weight loading, the transformer, sampling and the runner."""

@@ -1,0 +1,1 @@
+"""Sequences, KV blocks, the prefix cache and batching. No torch, trio, threads or clock."""

@@ -1,0 +1,1 @@
+"""The engine, its HTTP API, their hosting, and the command line."""

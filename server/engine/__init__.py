@@ -1,0 +1,1 @@
+"""The engine: a Trio half, a thread half, and text in and out."""

@@ -1,0 +1,1 @@
+"""Hosting on Hypercorn, and all repairs to it."""

@@ -1,0 +1,1 @@
+"""Fakes, checkpoints and clients that the tests share."""
