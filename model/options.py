@@ -1,0 +1,46 @@
+"""The options that decide how a model is loaded and run. Each is a flag and a keyword."""
+
+from typing import Literal
+
+import attrs
+
+from triolet.model.fields import at_least, one_of, option
+
+DType = Literal["auto", "bfloat16", "float16", "float32"]
+KernelChoice = Literal["auto", "cpu", "triton", "torch"]
+LoadFormat = Literal["auto", "dummy"]
+Quantization = Literal["int8"]
+Speculation = Literal["off", "ngram"]
+
+
+@attrs.frozen(kw_only=True)
+class ModelOptions:
+    revision: str | None = option(None, "Branch, tag or commit of a model on the hub.")
+    dtype: DType = option("auto", "Type of the weights; auto keeps the stored one.", one_of(DType))
+    device: str = option("auto", "auto, cpu, cuda or cuda:N.")
+    kernels: KernelChoice = option("auto", "The kernel back end.", one_of(KernelChoice))
+    quantization: Quantization | None = option(
+        None, "Quantize the weights while loading.", one_of(Quantization)
+    )
+    load_format: LoadFormat = option(
+        "auto", "dummy makes up random weights, for benchmarks.", one_of(LoadFormat)
+    )
+    max_model_len: int | None = option(
+        None,
+        "Most tokens in a prompt plus its reply. Default: the model's, if it fits.",
+        at_least(2),
+    )
+    max_num_seqs: int | None = option(
+        None, "Most sequences running at once. Default: 64 on a CPU, 256 on a GPU.", at_least(1)
+    )
+    max_num_batched_tokens: int | None = option(
+        None, "Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU.", at_least(1)
+    )
+    kv_cache_tokens: int | None = option(
+        None, "Size of the KV pool in tokens. Default: from the memory available.", at_least(16)
+    )
+    speculative: Speculation | None = option(
+        None,
+        "ngram drafts tokens from a request's own history; the output does not change.",
+        one_of(Speculation),
+    )

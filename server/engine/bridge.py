@@ -1,0 +1,207 @@
+"""The Trio half of the engine: a memory channel for each sequence, and the thread's supervision."""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from queue import SimpleQueue
+
+import attrs
+import trio
+
+from triolet.model.step import Capacity, Runner
+from triolet.scheduler.batch import Statistics
+from triolet.scheduler.scheduler import Scheduler
+from triolet.server.engine.errors import EngineError, OverloadedError, RequestError
+from triolet.server.engine.loop import StepLoop
+from triolet.server.engine.messages import (
+    Command,
+    Release,
+    Report,
+    Stop,
+    Submission,
+    Submit,
+    Update,
+)
+
+OpenRunner = Callable[[Callable[[], None]], AbstractContextManager[Runner]]
+"""Entered on the step thread. It calls its argument often while loading; that may raise."""
+
+# The watchdog counts ticks, not seconds, so that a suspended process is not taken for a frozen one.
+TICKS_TO_FROZEN = 8
+TICKS_TO_UNHEALTHY = 2
+
+
+class _StoppedWhileLoading(BaseException):
+    """Not an Exception, so that no loader mistakes it for a fault of the checkpoint."""
+
+
+class Lease:
+    """A sequence's channel. The step thread may hold the sequence until `released` is set."""
+
+    def __init__(self, sequence_id: int) -> None:
+        self.sequence_id = sequence_id
+        # Bounded all the same: a report carries at least one token or score, or the ending.
+        self.sender, self.reports = trio.open_memory_channel[Report](math.inf)
+        self.released = trio.Event()
+        self.release_sent = False
+        self.submitted_at = time.monotonic()
+        self.started_at: float | None = None
+
+
+class Bridge:
+    capacity: Capacity  # set once `loaded` is, unless loading failed
+
+    def __init__(self, max_queued: int, step_timeout: float) -> None:
+        self.loaded = trio.Event()
+        self.error: BaseException | None = None  # what ended the thread, if it did not stop cleanly
+        self.ended = trio.Event()
+        self._max_queued = max_queued
+        self._step_timeout = step_timeout
+        self._inbox: SimpleQueue[Command] = SimpleQueue()
+        self._leases: dict[int, Lease] = {}
+        self._ids = itertools.count()
+        self._stopping = False
+        self._has_work = trio.Event()
+        self._silent_ticks = 0
+        self._token = trio.lowlevel.current_trio_token()
+        self._statistics: Statistics
+
+    @property
+    def healthy(self) -> bool:
+        return not self.ended.is_set() and self._silent_ticks <= TICKS_TO_UNHEALTHY
+
+    def statistics(self) -> Statistics:
+        # What the thread has not yet taken from its inbox is waiting too.
+        return attrs.evolve(self._statistics, waiting=len(self._leases) - self._statistics.running)
+
+    def check_room(self, sequences: int) -> None:
+        """Raise unless this many more sequences could be submitted now."""
+        if self.ended.is_set() or self._stopping:
+            raise self.closed_error()
+        most = self.capacity.limits.max_num_seqs + self._max_queued
+        if sequences > most:
+            cause = (
+                f"The request needs {sequences} sequences, and this server holds {most} at most."
+            )
+            raise RequestError(cause, "n")
+        if len(self._leases) + sequences > most:
+            raise OverloadedError(f"The server is full: it holds {len(self._leases)} sequences.")
+
+    def closed_error(self) -> EngineError:
+        if self.error is None:
+            return EngineError("The engine has closed.")
+        error = EngineError(f"The engine failed: {type(self.error).__name__}: {self.error}")
+        error.__cause__ = self.error
+        return error
+
+    def submit(self, builders: Sequence[Callable[[int], Submission]]) -> list[Lease]:
+        """Queue all of the sequences or none. Each builder is told its sequence's id."""
+        self.check_room(len(builders))
+        submissions = tuple(build(next(self._ids)) for build in builders)
+        leases = [Lease(submission.job.id) for submission in submissions]
+        self._leases.update((lease.sequence_id, lease) for lease in leases)
+        self._inbox.put(Submit(submissions))
+        self._has_work.set()
+        return leases
+
+    def release(self, lease: Lease) -> None:
+        """Close the channel and tell the thread. Never blocks, so nothing can cancel it."""
+        lease.reports.close()
+        if not lease.release_sent and not lease.released.is_set():
+            lease.release_sent = True
+            self._inbox.put(Release(lease.sequence_id))
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._inbox.put(Stop())
+        self._has_work.set()
+
+    async def run(self, open_runner: OpenRunner) -> None:
+        """Run the step thread until it stops, dies or freezes; then end every lease.
+
+        Shielded: a cancelled generation still waits for its acknowledgement, and the watchdog is
+        what bounds that wait. Only `stop` ends this from outside.
+        """
+        with trio.CancelScope(shield=True):
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._watch, nursery.cancel_scope)
+                try:
+                    await trio.to_thread.run_sync(
+                        self._thread_main,
+                        open_runner,
+                        thread_name="triolet-step",
+                        abandon_on_cancel=True,  # only the watchdog cancels
+                        limiter=trio.CapacityLimiter(1),
+                    )
+                except trio.Cancelled:
+                    raise
+                except BaseException as error:
+                    self.error = error
+                nursery.cancel_scope.cancel()
+        self.ended.set()
+        if self.loaded.is_set():
+            self._statistics = attrs.evolve(
+                self._statistics, running=0, prefilling=0, kv_blocks_used=0, kv_blocks_cached=0
+            )
+        for sequence_id in list(self._leases):
+            self._end_lease(sequence_id)
+        self.loaded.set()
+
+    async def _watch(self, thread_scope: trio.CancelScope) -> None:
+        while self._silent_ticks <= TICKS_TO_FROZEN:
+            if not self._leases and not self._stopping:
+                self._has_work = trio.Event()
+                await self._has_work.wait()
+            await trio.sleep(self._step_timeout / TICKS_TO_FROZEN)
+            if self._leases or self._stopping:
+                self._silent_ticks += 1
+        self.error = TimeoutError(f"no step ended in {self._step_timeout:g} s (--step-timeout)")
+        self._inbox.put(Stop())  # in case it ever thaws
+        thread_scope.cancel()
+
+    def _thread_main(self, open_runner: OpenRunner) -> None:
+        def check_stop() -> None:
+            # Nothing can be submitted before loading ends, so any command is the stop.
+            if not self._inbox.empty():
+                raise _StoppedWhileLoading
+
+        def publish(update: Update) -> None:
+            self._token.run_sync_soon(self._deliver, update)
+
+        with suppress(_StoppedWhileLoading), open_runner(check_stop) as runner:
+            self._token.run_sync_soon(self._announce, runner.capacity)
+            StepLoop(runner, self._inbox, publish).run()
+
+    def _announce(self, capacity: Capacity) -> None:
+        self.capacity = capacity
+        self._statistics = Scheduler(capacity.limits).statistics()
+        self.loaded.set()
+
+    def _deliver(self, update: Update) -> None:
+        """The one crossing of a step. An exception here would end the whole Trio program."""
+        if self.ended.is_set():
+            return  # from a thread that was given up
+        self._silent_ticks = 0
+        self._statistics = update.statistics
+        for sequence_id in update.started:
+            if (lease := self._leases.get(sequence_id)) is not None:
+                lease.started_at = time.monotonic()
+        for report in update.reports:
+            if (lease := self._leases.get(report.sequence_id)) is None:
+                continue
+            try:
+                lease.sender.send_nowait(report)
+            except trio.BrokenResourceError:
+                self.release(lease)
+            if report.ending is not None:
+                self._end_lease(report.sequence_id)
+        for sequence_id in update.released:
+            self._end_lease(sequence_id)
+
+    def _end_lease(self, sequence_id: int) -> None:
+        # When a finish crosses a release, the finish comes first and the second finds nothing.
+        if (lease := self._leases.pop(sequence_id, None)) is not None:
+            lease.sender.close()
+            lease.released.set()

@@ -1,0 +1,81 @@
+"""The embedding API."""
+
+import os
+from collections.abc import AsyncIterator
+from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from typing import Any
+
+import trio
+
+from triolet.scheduler.batch import Statistics
+from triolet.server.engine.core import Core, open_core
+from triolet.server.engine.generation import Admission, Generation, GenerationBlock
+from triolet.server.engine.opening import read_model
+from triolet.server.engine.options import EngineOptions
+from triolet.server.engine.output import Reply, fold
+from triolet.server.engine.prompts import Prompt
+from triolet.server.engine.sampling import Sampling
+
+
+class Engine:
+    """A loaded model. Get one from `open_engine`, and share it among any number of tasks."""
+
+    def __init__(self, core: Core) -> None:
+        self._core = core
+
+    @property
+    def model_name(self) -> str:
+        return self._core.name
+
+    @property
+    def max_model_len(self) -> int:
+        return self._core.bridge.capacity.max_model_len
+
+    def generate(
+        self, prompt: Prompt, sampling: Sampling | None = None
+    ) -> AbstractAsyncContextManager[Generation]:
+        """Stream a reply to text, token ids or chat messages.
+
+        However the `async with` block is left, the sequence and its KV blocks have been released
+        when it is. Entering raises `RequestError`, `OverloadedError` or `EngineError`.
+        """
+        core = self._core
+
+        async def prepare() -> Admission:
+            return core.admit([await core.prepare(prompt, sampling or Sampling())])
+
+        return GenerationBlock(prepare)
+
+    async def complete(self, prompt: Prompt, sampling: Sampling | None = None) -> Reply:
+        """The whole reply at once."""
+        async with self.generate(prompt, sampling) as generation:
+            return fold([chunk async for chunk in generation])
+
+    def statistics(self) -> Statistics:
+        return self._core.bridge.statistics()
+
+
+def core_of(engine: Engine) -> Core:
+    """For the HTTP API, which admits several sequences at once."""
+    return engine._core
+
+
+@asynccontextmanager
+async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIterator[Engine]:
+    """Load a model from a folder or the Hugging Face hub, and run it for the length of the block.
+
+    The keywords are the engine flags of `triolet serve`. A model that cannot be opened raises
+    `LoadError`. If the engine dies, the block is cancelled and `EngineError` is raised from it.
+    """
+    settings = EngineOptions(**options)
+    name = os.fspath(model)
+    # Importing and downloading cannot be interrupted, and hold nothing that needs releasing.
+    parts = await trio.to_thread.run_sync(read_model, name, settings, abandon_on_cancel=True)
+    async with open_core(
+        settings.served_model_name or name,
+        parts.open_runner,
+        parts.encoder,
+        parts.defaults,
+        settings,
+    ) as core:
+        yield Engine(core)

@@ -1,0 +1,153 @@
+"""The thread half of the engine: the only owner of sequences, blocks and tensors."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from queue import SimpleQueue
+
+import attrs
+
+from triolet.model.step import LogitRow, Runner, Sampled, SamplerSettings, TokenMask
+from triolet.scheduler.batch import Batch, Span
+from triolet.scheduler.scheduler import Scheduler
+from triolet.server.engine.messages import Command, Release, Report, Submission, Submit, Update
+from triolet.server.engine.pacing import Pacer
+
+logger = logging.getLogger("triolet.engine")
+
+NOT_FINITE = "No token could be chosen: the logits were not finite, or every token was forbidden."
+_ABANDONED_ROW = LogitRow(SamplerSettings(), (), 0)
+
+
+@attrs.frozen
+class _Launched:
+    batch: Batch
+    results: Callable[[], Sequence[Sampled]]
+
+
+class StepLoop:
+    def __init__(
+        self, runner: Runner, inbox: SimpleQueue[Command], publish: Callable[[Update], None]
+    ) -> None:
+        self._runner = runner
+        self._inbox = inbox
+        self._publish = publish
+        self._scheduler = Scheduler(runner.capacity.limits)
+        self._pacer = Pacer(runner.capacity)
+        self._submissions: dict[int, Submission] = {}
+        self._reports: list[Report] = []
+        self._released: list[int] = []
+
+    def run(self) -> None:
+        """Step until told to stop."""
+        in_flight: _Launched | None = None
+        idle = False
+        while self._take_commands(wait=idle):
+            batch = self._scheduler.schedule(self._pacer.budget(len(self._scheduler.running)))
+            # Before the step and before any sleep, so that no acknowledgement waits for either.
+            self._send_update(batch)
+            idle = in_flight is None and not self._submissions
+            began = time.perf_counter()
+            if batch.spans:
+                self._runner.forward(batch)
+            if in_flight is not None:
+                # Between the two halves of the next step: a grammar's mask needs this token.
+                self._commit(in_flight)
+                in_flight = None
+            if batch.spans:
+                launched = _Launched(batch, self._runner.sample(self._logit_rows(batch)))
+                if self._runner.capacity.overlaps:
+                    in_flight = launched
+                else:
+                    self._commit(launched)
+                    rows = sum([len(span.tokens) for span in batch.spans])
+                    self._pacer.observe(rows, time.perf_counter() - began)
+
+    def _take_commands(self, wait: bool) -> bool:
+        # Only those already there: a flood of commands must not keep the next step from running.
+        for _ in range(max(self._inbox.qsize(), wait)):
+            match self._inbox.get():
+                case Submit(submissions):
+                    for submission in submissions:
+                        self._scheduler.add(submission.job)
+                        self._submissions[submission.job.id] = submission
+                case Release(sequence_id):
+                    self._release(sequence_id, "its caller left")
+                    self._released.append(sequence_id)
+                case _:
+                    return False
+        return True
+
+    def _release(self, sequence_id: int, cause: str) -> None:
+        self._scheduler.release(sequence_id)
+        if self._submissions.pop(sequence_id, None) is not None:
+            free = self._scheduler.pool.free
+            logger.debug("sequence %d released (%s); %d blocks free", sequence_id, cause, free)
+
+    def _send_update(self, batch: Batch) -> None:
+        statistics = self._scheduler.statistics()
+        for sequence_id in batch.started:
+            logger.debug(
+                "sequence %d admitted with %d prompt tokens; %d running, %d waiting",
+                sequence_id,
+                len(self._submissions[sequence_id].job.prompt),
+                statistics.running,
+                statistics.waiting,
+            )
+        update = Update(statistics, tuple(self._reports), batch.started, tuple(self._released))
+        self._reports.clear()
+        self._released.clear()
+        self._publish(update)
+
+    def _logit_rows(self, batch: Batch) -> list[LogitRow]:
+        rows: list[LogitRow] = []
+        for span in batch.spans:
+            if not span.logit_rows:
+                continue
+            if (sequence := self._scheduler.owner(batch, span)) is None:
+                rows += [_ABANDONED_ROW] * span.logit_rows
+                continue
+            submission = self._submissions[span.sequence_id]
+            if span.logit_rows == 1 and submission.constraint is None:  # the usual case, kept short
+                rows.append(LogitRow(submission.settings, sequence.tokens, span.end))
+            else:
+                rows += self._rows_of(span, submission, sequence.tokens)
+        return rows
+
+    def _rows_of(self, span: Span, submission: Submission, tokens: list[int]) -> list[LogitRow]:
+        drafts = span.tokens[len(span.tokens) - span.drafts :]
+        masks: Sequence[TokenMask | None] = ()
+        if submission.constraint is not None and span.end >= len(tokens):
+            try:
+                masks = submission.constraint.masks(drafts)
+            except Exception as error:
+                self._fail(span.sequence_id, error)
+                return [_ABANDONED_ROW] * span.logit_rows
+        history = tokens + list(drafts)
+        mask_at = dict(enumerate(masks, start=len(tokens)))
+        positions = range(span.end - span.logit_rows + 1, span.end + 1)
+        return [LogitRow(submission.settings, history, at, mask_at.get(at)) for at in positions]
+
+    def _commit(self, launched: _Launched) -> None:
+        results = tuple(launched.results())
+        for progress in self._scheduler.commit(launched.batch, [row.token for row in results]):
+            sequence_id, ending = progress.sequence_id, progress.ending
+            drawn = progress.first_row + progress.scored
+            tokens = results[drawn : drawn + progress.generated]
+            scores = results[progress.first_row : drawn]
+            error = NOT_FINITE if ending == "error" else ""
+            self._reports.append(
+                Report(sequence_id, tokens, scores, progress.cached_tokens, ending, error)
+            )
+            if ending is not None:
+                self._release(sequence_id, ending)
+            elif (constraint := self._submissions[sequence_id].constraint) is not None:
+                try:
+                    for sampled in tokens:
+                        constraint.advance(sampled.token)
+                except Exception as failure:
+                    self._fail(sequence_id, failure)
+
+    def _fail(self, sequence_id: int, error: Exception) -> None:
+        self._release(sequence_id, "error")
+        self._reports.append(Report(sequence_id, (), (), 0, "error", str(error)))

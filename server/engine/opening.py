@@ -1,0 +1,30 @@
+"""Fetches a model and reads all of it but the weights, which the step thread loads."""
+
+from functools import partial
+
+import attrs
+
+from triolet.model.defaults import GenerationDefaults, read_defaults
+from triolet.server.engine.bridge import OpenRunner
+from triolet.server.engine.options import EngineOptions
+from triolet.server.engine.prompts import PromptEncoder, load_tokenizer
+
+
+@attrs.frozen
+class ModelParts:
+    open_runner: OpenRunner
+    encoder: PromptEncoder
+    defaults: GenerationDefaults
+
+
+def read_model(name: str, options: EngineOptions) -> ModelParts:
+    # Here, so that the seconds which torch takes to import are not spent on the event loop.
+    from triolet.model.checkpoint import find_checkpoint
+    from triolet.model.loading import open_runner
+
+    checkpoint = find_checkpoint(name, options)
+    tokenizer = None
+    if checkpoint.has_tokenizer:
+        tokenizer = load_tokenizer(checkpoint.folder, options.chat_template)
+    defaults = read_defaults(checkpoint.folder, tokenizer.eos_token_id if tokenizer else None)
+    return ModelParts(partial(open_runner, checkpoint, options), PromptEncoder(tokenizer), defaults)

@@ -1,0 +1,23 @@
+"""The engine's options. Each is a keyword of `open_engine` and a flag of the command line."""
+
+import attrs
+
+from triolet.model.fields import at_least, option, positive
+from triolet.model.options import ModelOptions
+
+
+@attrs.frozen(kw_only=True)
+class EngineOptions(ModelOptions):
+    served_model_name: str | None = option(None, "The model's name in the API. Default: MODEL.")
+    chat_template: str | None = option(
+        None, "A Jinja chat template, or a file that holds one, in place of the model's."
+    )
+    max_queued_requests: int = option(
+        4096, "Sequences that may wait beyond --max-num-seqs before more are refused.", at_least(0)
+    )
+    step_timeout: float = option(
+        60.0,
+        "Seconds after which a step counts as frozen and the engine is given up. "
+        "The engine is unhealthy after a quarter of this.",
+        positive(),
+    )

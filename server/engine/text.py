@@ -1,0 +1,60 @@
+"""Turns tokens into text as they come, and finds stop strings in it."""
+
+import codecs
+
+from triolet.server.engine.sampling import Sampling
+from triolet.server.engine.vocabulary import Vocabulary
+
+
+class Detokenizer:
+    """Holds back a partial character, and text that may turn out to begin a stop string."""
+
+    def __init__(self, vocabulary: Vocabulary, sampling: Sampling) -> None:
+        self.stop_found: str | None = None
+        self._vocabulary = vocabulary
+        self._sampling = sampling
+        self._skipped = vocabulary.special if sampling.skip_special_tokens else frozenset()
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._held = ""
+        self._tokens = 0
+
+    def push(self, token: int) -> str:
+        """The text that this token makes certain."""
+        self._tokens += 1
+        if token in self._skipped:
+            return ""
+        text = self._decoder.decode(self._vocabulary.piece(token))
+        if not self._sampling.stop:
+            return text
+        text, searched = self._held + text, len(self._held)
+        if self._tokens >= self._sampling.min_tokens and (found := self._find_stop(text, searched)):
+            end, self.stop_found = found
+            included = self._sampling.include_stop_str_in_output
+            return text[: end if included else end - len(self.stop_found)]
+        certain = min(start_of_partial(text, stop) for stop in self._sampling.stop)
+        self._held = text[certain:]
+        return text[:certain]
+
+    def flush(self) -> str:
+        """What was held back, now that nothing follows."""
+        return "" if self.stop_found else self._held + self._decoder.decode(b"", final=True)
+
+    def _find_stop(self, text: str, searched: int) -> tuple[int, str] | None:
+        """The stop that ends first, so that where the tokens were cut makes no difference."""
+        matches = [
+            (start + len(stop), start, stop)
+            for stop in self._sampling.stop
+            if (start := text.find(stop, max(0, searched - len(stop) + 1))) >= 0
+        ]
+        if not matches:
+            return None
+        end, _, stop = min(matches)
+        return end, stop
+
+
+def start_of_partial(text: str, marker: str) -> int:
+    """Where the longest tail of `text` that could still grow into `marker` starts."""
+    start = text.find(marker[0], max(0, len(text) - len(marker) + 1))
+    while start >= 0 and not marker.startswith(text[start:]):
+        start = text.find(marker[0], start + 1)
+    return start if start >= 0 else len(text)

@@ -1,0 +1,182 @@
+"""The real engine, thread and all, on a runner that needs no model."""
+
+import threading
+import time
+import zlib
+from array import array
+from contextlib import asynccontextmanager, contextmanager
+
+import trio
+
+from tests.support.tokenizer import EOS, VOCAB_SIZE, byte_tokenizer
+from triolet.model.defaults import GenerationDefaults
+from triolet.model.step import Capacity, Sampled
+from triolet.scheduler.batch import FAILED, PLACEHOLDER, Limits
+from triolet.server.engine.core import open_core
+from triolet.server.engine.engine import Engine
+from triolet.server.engine.options import EngineOptions
+from triolet.server.engine.prompts import PromptEncoder
+
+LETTERS = b"abcdefghijklmnopqrstuvwxyz "
+
+
+def babble(prompt, generated, key=0):
+    """Endless letters that depend on every earlier token."""
+    return LETTERS[(zlib.crc32(array("i", prompt + generated)) + key) % len(LETTERS)]
+
+
+def script(reply):
+    """A model that says `reply` (text or ids) and then EOS, whatever it is asked."""
+    tokens = list(reply.encode() if isinstance(reply, str) else reply)
+    return lambda prompt, generated, key=0: [*tokens, EOS][min(len(generated), len(tokens))]
+
+
+class FakeRunner:
+    """Keeps tokens where KV would be and reads them back through the block tables.
+
+    A scheduling fault therefore changes the output. `model(prompt, generated, key)` picks each
+    token (`key` is 0 when greedy), and may return FAILED. `before_step(batch)` runs on the step
+    thread and may block or raise. `step_seconds` slows each step down.
+    """
+
+    def __init__(
+        self,
+        model=babble,
+        *,
+        max_model_len=2048,
+        kv_cache_tokens=16384,
+        block_size=16,
+        max_num_seqs=16,
+        max_num_batched_tokens=256,
+        max_draft_rows=0,
+        vocab_size=VOCAB_SIZE,
+        overlaps=False,
+        step_seconds=0.0,
+        before_step=None,
+    ):
+        limits = Limits(
+            kv_cache_tokens // block_size,
+            block_size,
+            max_num_seqs,
+            max(max_num_seqs, 32),
+            max_draft_rows,
+        )
+        self.capacity = Capacity(
+            limits=limits,
+            vocab_size=vocab_size,
+            max_model_len=min(max_model_len, kv_cache_tokens),
+            max_num_batched_tokens=max(max_num_batched_tokens, max_num_seqs),
+            overlaps=overlaps,
+        )
+        self.model = model
+        self.step_seconds = step_seconds
+        self.before_step = before_step
+        self.steps = self.rows = 0
+        self.closed = False
+        self._blocks = [[None] * block_size for _ in range(limits.num_blocks)]
+        self._latest = {}
+        self._contexts = []
+
+    def forward(self, batch):
+        if self.before_step:
+            self.before_step(batch)
+        time.sleep(self.step_seconds)  # even at 0, it lets go of the GIL as a real step does
+        size = self.capacity.limits.block_size
+        self.steps += 1
+        self._contexts = []
+        for span in batch.spans:
+            self.rows += len(span.tokens)
+            for position, token in enumerate(span.tokens, span.start):
+                value = self._latest[span.sequence_id] if token == PLACEHOLDER else token
+                self._blocks[span.blocks[position // size]][position % size] = value
+        for span in batch.spans:
+            if span.logit_rows:
+                stored = [token for block in span.blocks for token in self._blocks[block]]
+                ends = range(span.end - span.logit_rows + 1, span.end + 1)
+                self._contexts += [(span.sequence_id, stored[:end]) for end in ends]
+
+    def sample(self, rows):
+        pairs = list(zip(self._contexts, rows, strict=True))
+        results = [self._sample(context, row) for (_, context), row in pairs]
+        self._latest = {
+            sequence_id: max(result.token, 0)
+            for (sequence_id, _), result in zip(self._contexts, results, strict=True)
+        }
+        return lambda: results
+
+    def _sample(self, context, row):
+        settings = row.settings
+        if not row.history:
+            return Sampled(0)  # its sequence has left
+        assert context == list(row.history[: row.position]), "the KV does not match the history"
+        split = settings.prompt_length
+        if row.position < split:
+            token, wanted = row.history[row.position], settings.prompt_logprobs
+        else:
+            key = settings.key if settings.temperature else 0
+            token, wanted = self.model(context[:split], context[split:], key), settings.logprobs
+            if token in settings.stop_ids and row.position - split < settings.min_tokens:
+                token = LETTERS[0]
+            if row.mask is not None and token != FAILED:
+                token = self._allowed(token, row.mask)
+        if wanted is None or token == FAILED:
+            return Sampled(token)
+        size = self.capacity.vocab_size
+        top = tuple(((token + rank) % size, -0.5 - rank) for rank in range(wanted))
+        return Sampled(token, -0.5, top)
+
+    def _allowed(self, token, mask):
+        """The token if the mask allows it, or else the next one that it does."""
+        size = self.capacity.vocab_size
+        candidates = (candidate % size for candidate in range(token, token + size))
+        return next((t for t in candidates if int(mask[t // 32]) >> (t % 32) & 1), FAILED)
+
+
+class Gate:
+    """A `before_step` that lets a test walk the step thread forward one step at a time."""
+
+    def __init__(self):
+        self._token = trio.lowlevel.current_trio_token()
+        self._permits = threading.Semaphore(0)
+        self._send, self._arrivals = trio.open_memory_channel(float("inf"))
+        self._open = False
+
+    def __call__(self, batch):
+        if not self._open:
+            self._token.run_sync_soon(self._send.send_nowait, batch)
+            self._permits.acquire()
+
+    async def arrival(self):
+        """Wait until the thread is held before a step, and return that step's batch."""
+        return await self._arrivals.receive()
+
+    def allow(self):
+        self._permits.release()
+
+    def open(self):
+        """Stop holding steps. Do so before leaving a generation: its release needs a turn."""
+        self._open = True
+        self._permits.release()
+
+
+@asynccontextmanager
+async def open_fake_engine(runner=None, *, tokenizer=None, end_tokens=(EOS,), **options):
+    """`options` are the engine's own; sizes are keywords of `FakeRunner`. It is named "fake"."""
+    runner = runner or FakeRunner()
+
+    @contextmanager
+    def open_runner(check_stop):
+        try:
+            yield runner
+        finally:
+            runner.closed = True
+
+    encoder = PromptEncoder(tokenizer or byte_tokenizer())
+    defaults = GenerationDefaults(end_tokens=frozenset(end_tokens))
+    async with open_core("fake", open_runner, encoder, defaults, EngineOptions(**options)) as core:
+        yield Engine(core)
+
+
+def assert_idle(engine):
+    statistics = engine.statistics()
+    assert (statistics.running, statistics.waiting, statistics.kv_blocks_used) == (0, 0, 0)
