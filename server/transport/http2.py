@@ -37,6 +37,17 @@ _MAX_UNSENT = 1024 * 1024
 
 class _Connection(H2Connection):
     MAX_CLOSED_STREAMS = 4096  # h2 remembers 65,536, several megabytes for each connection
+    _next_sweep = 0
+
+    @property
+    def open_inbound_streams(self) -> int:
+        """None, as far as h2 knows: it would end the connection at one stream too many.
+
+        Its count also sweeps out closed streams, at a cost too high to pay for every request.
+        """
+        if len(self.streams) >= self._next_sweep:
+            self._next_sweep = 2 * super().open_inbound_streams + 16
+        return 0
 
 
 @attrs.define(eq=False)
@@ -68,10 +79,10 @@ class Http2(H2Protocol):
     ) -> None:
         limits = {
             SettingCodes.INITIAL_WINDOW_SIZE: _UPLOAD_WINDOW,
+            SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS,
             SettingCodes.MAX_HEADER_LIST_SIZE: self.config.h2_max_header_list_size,
         }
-        announced = limits | {SettingCodes.MAX_CONCURRENT_STREAMS: MAX_STREAMS}
-        self.connection.local_settings = Settings(client=False, initial_values=announced)
+        self.connection.local_settings = Settings(client=False, initial_values=limits)
         if headers is None:
             self.connection.initiate_connection()
         else:
@@ -80,8 +91,6 @@ class Http2(H2Protocol):
             except (ValueError, HyperframeError, ProtocolError):
                 await self._go_away(ErrorCodes.PROTOCOL_ERROR)
                 return
-        # h2 ends the connection at one stream too many, so it must not know the limit.
-        self.connection.local_settings = Settings(client=False, initial_values=limits)
         self.connection.increment_flow_control_window(_UPLOAD_WINDOW)
         if headers is not None:
             await self._create_stream(h2.events.RequestReceived(stream_id=1, headers=headers))

@@ -14,6 +14,8 @@ _READ_SIZE = 32 * 1024
 # A client that takes less than this in a whole stall timeout has stopped reading.
 _WRITE_SIZE = 16 * 1024
 _LINGER_SILENCE = 1.0
+# When the kernel gives up on a peer, it reports the last routing error if there was one.
+_PEER_VANISHED = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 
 class Link:
@@ -144,4 +146,4 @@ class Link:
         cause: BaseException | None = error
         while cause is not None and not isinstance(cause, OSError):
             cause = cause.__cause__
-        self.abort(stalled=cause is not None and cause.errno == errno.ETIMEDOUT)
+        self.abort(stalled=cause is not None and cause.errno in _PEER_VANISHED)

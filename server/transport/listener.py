@@ -81,10 +81,13 @@ def _bind_tcp(host: str, port: int) -> Iterator[socket.socket]:
     found = socket.getaddrinfo(host or None, 0, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
     family, _, _, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
     with socket.socket(family) as bound:
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        bound.bind((address[0], port, *address[2:]))
-        # Until it listens, the option would let a second server bind the same port.
-        bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 0)
+        # SO_REUSEADDR lets two servers share a port until one listens, so it is a last resort,
+        # for the closed connections of an earlier server.
+        try:
+            bound.bind((address[0], port, *address[2:]))
+        except OSError:
+            bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            bound.bind((address[0], port, *address[2:]))
         yield bound
 
 

@@ -9,11 +9,13 @@ import psutil
 import trio
 from hypercorn.config import Config
 
+from tests.support.sockets import Aborted
 from triolet.server.transport.host import host
 from triolet.server.transport.listener import Address, bind
 
 PATIENCE = 30
 CHUNK = b"x" * 8192
+CHOKED = {"receive_buffer": 4096, "window": 2**30}  # an HTTP/2 client limited by TCP alone
 
 
 async def happens(condition, within=PATIENCE):
@@ -22,6 +24,23 @@ async def happens(condition, within=PATIENCE):
         while not condition():  # noqa: ASYNC110
             await trio.sleep(0.005)
     return bool(condition())
+
+
+async def settles(read):
+    """Wait until `read()` stops changing, as it does when a sender has filled every buffer."""
+    before = None
+    while (now := read()) != before or not now:
+        before = now
+        await trio.sleep(0.2)
+    return now
+
+
+async def answers(client):
+    """Whether the probe still serves this connection."""
+    try:
+        return await (await client.request("GET", "/alive")).read() == b"/alive"
+    except Aborted:
+        return False
 
 
 def count_tasks():
@@ -90,6 +109,8 @@ class Probe:
                     await send({"type": "http.response.body", "body": CHUNK, "more_body": True})
                     self.flooded += len(CHUNK)
                 await trio.sleep_forever()
+            case "/large":
+                await _reply(send, CHUNK * 128)
             case "/break":
                 await _start(send, b"first")
                 await self.release.wait()

@@ -14,31 +14,13 @@ from quart import request
 from quart_trio import QuartTrio
 
 from tests.support import sockets
-from tests.support.hosts import Probe, count_resources, happens, hosted
+from tests.support.hosts import CHOKED, Probe, answers, count_resources, happens, hosted, settles
 from tests.support.http1 import open_http1
 from tests.support.http2 import open_http2
 from tests.support.sockets import Aborted
 from triolet.server.transport.http2 import MAX_STREAMS
 
 pytestmark = pytest.mark.parametrize("stock", [False, True], ids=["triolet", "stock"])
-
-CHOKED = {"receive_buffer": 4096, "window": 2**30}  # limited by TCP, not by HTTP/2
-
-
-async def answers(client):
-    try:
-        return await (await client.request("GET", "/alive")).read() == b"/alive"
-    except Aborted:
-        return False
-
-
-async def settles(read):
-    """Wait until `read()` stops changing: the sender has filled every buffer."""
-    before = None
-    while (now := read()) != before or not now:
-        before = now
-        await trio.sleep(0.2)
-    return now
 
 
 async def test_data_after_an_early_reply_is_dropped(stock):
