@@ -1,0 +1,94 @@
+"""The kernel interface on the CPU. A call runs at once, or joins the program being captured."""
+
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from triolet.kernels.cpu import attention as paged
+from triolet.kernels.cpu import matmul, rowwise, sampling
+from triolet.kernels.cpu.memory import Arena, allocate
+from triolet.kernels.cpu.packing import Panels, pack
+from triolet.kernels.cpu.pool import Operation, Pool, Program
+from triolet.kernels.interface import (
+    Activation,
+    Attention,
+    Layout,
+    Norm,
+    Quantized,
+    SamplePlan,
+    Samples,
+)
+
+
+class CpuKernels:
+    device = torch.device("cpu")
+    dtype = torch.float32
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+        self._arena = Arena()
+        self._arranged = allocate(1)
+        self._captured: list[Operation] | None = None
+
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Panels:
+        return pack(weight, bias, self._arena)
+
+    def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> paged.Cache:
+        return paged.new_cache(blocks, attention, dtype)
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        self._captured = []
+        try:
+            step()
+            return partial(self._pool.run, Program(self._captured))
+        finally:
+            self._captured = None
+
+    def embed(self, out: Tensor, table: Panels, tokens: Tensor, scale: float = 1.0) -> None:
+        self._launch(matmul.embed(out, table, tokens, scale))
+
+    def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        self._launch(rowwise.gather(out, x, rows))
+
+    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+        self._launch(rowwise.norm(out, x, norm, residual))
+
+    def matmul(self, out: Tensor, x: Tensor, matrix: Panels) -> None:
+        needed = x.shape[0] * matmul.arranged_row_bytes(matrix)
+        if needed > self._arranged.shape[0]:
+            self._arranged = allocate(2 * needed)  # earlier programs keep the old one alive
+        self._launch(*matmul.matmul(out, x, matrix, self._arranged))
+
+    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+        self._launch(rowwise.activate(out, x, activation))
+
+    def rotate_and_store(
+        self, qkv: Tensor, attention: Attention, layout: Layout, cache: paged.Cache
+    ) -> None:
+        self._launch(paged.rotate_and_store(qkv, attention, layout, cache))
+
+    def attend(
+        self, out: Tensor, qkv: Tensor, attention: Attention, layout: Layout, cache: paged.Cache
+    ) -> None:
+        self._launch(paged.attend(out, qkv, attention, layout, cache))
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        self._launch(rowwise.soft_cap(logits, cap))
+
+    def sample(self, out: Samples, logits: Tensor, plan: SamplePlan) -> None:
+        self._launch(sampling.sample(out, logits, plan))
+
+    def _launch(self, *operations: Operation) -> None:
+        if self._captured is None:
+            self._pool.run(Program(operations))
+        else:
+            self._captured += operations
+
+
+@contextmanager
+def open_cpu_kernels(threads: int) -> Iterator[CpuKernels]:
+    with closing(Pool(threads)) as pool:
+        yield CpuKernels(pool)

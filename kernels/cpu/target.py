@@ -1,0 +1,44 @@
+"""The processor that Numba compiles for. NUMBA_CPU_NAME and NUMBA_CPU_FEATURES override it."""
+
+import attrs
+from numba.core import codegen, config
+
+
+@attrs.frozen
+class Target:
+    features: frozenset[str]
+
+    @property
+    def wide(self) -> bool:
+        """Whether 16 floats fit one register, of which there are then 32."""
+        return "avx512f" in self.features
+
+    @property
+    def unsigned_dot(self) -> bool:
+        """Whether it has VNNI, which multiplies unsigned bytes by signed ones."""
+        return ("avx512vnni" if self.wide else "avxvnni") in self.features
+
+    @property
+    def supported(self) -> bool:
+        """Without these, each multiply-add and float16 conversion would be a library call."""
+        return "sse2" not in self.features or {"avx2", "fma", "f16c"} <= self.features
+
+    @property
+    def float_rows(self) -> int:
+        """Rows of the tallest float tile whose sums all stay in registers."""
+        return 12 if self.wide else 6
+
+    @property
+    def integer_rows(self) -> int:
+        """Likewise for integer tiles, which keep two sums for each output."""
+        return 6 if self.wide else 4
+
+
+def _detect() -> Target:
+    features = config.CPU_FEATURES
+    if features is None:
+        features = codegen.get_host_cpu_features()
+    return Target(frozenset(name[1:] for name in features.split(",") if name.startswith("+")))
+
+
+TARGET = _detect()

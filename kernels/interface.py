@@ -1,0 +1,184 @@
+"""What a back end provides. All of a step's arithmetic goes through here.
+
+Every operation writes into tensors that the caller allocated, and reads per-step values from
+tensors too, so that a step can be captured once and replayed. Activations are contiguous,
+`[rows, width]`, and of the back end's `dtype`. Indices are int32.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Literal, Protocol, TypeVar
+
+import attrs
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+BLOCK_SIZE = 16
+
+Activation = Literal["silu", "gelu_tanh"]
+
+MatrixT = TypeVar("MatrixT")
+CacheT = TypeVar("CacheT")
+
+
+@attrs.frozen
+class Quantized:
+    """A matrix of `(codes - zeros) * scales`. Each `group` inputs of an output share a scale."""
+
+    # [outputs, inputs], one code to an element: int8, float8_e4m3fn, or uint8 from 0 to 15 for
+    # four bits, which a back end keeps two to a byte.
+    codes: Tensor
+    scales: Tensor  # float16, bfloat16 or float32 [outputs, ceil(inputs / group)]
+    group: int  # a multiple of 16, or at least the number of inputs
+    zeros: Tensor | None = None  # uint8, shaped like `scales`; with four-bit codes, and only those
+    order: Tensor | None = None  # int32 [inputs]: column j of the codes multiplies x[order[j]]
+    # Whether x may be rounded to 8 bits, for integer arithmetic. If so, `group` is 32, the scales
+    # are float16, there is no `order`, and codes are either four bits or int8 above -128.
+    rounds_inputs: bool = False
+
+
+@attrs.frozen
+class Norm:
+    """RMSNorm; or LayerNorm, which also subtracts the mean, if there is a bias."""
+
+    weight: Tensor  # float32
+    eps: float
+    bias: Tensor | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Attention:
+    """One layer's attention. A row of `qkv` is its query heads, key heads, then value heads."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    scale: float
+    # float32 [positions, width]: cosines, then sines. Element i pairs with i + width / 2, and
+    # elements past `width` are not rotated.
+    rotary: Tensor | None = None
+    query_norm: Norm | None = None  # RMSNorm of each head, before rotating
+    key_norm: Norm | None = None
+    window: int | None = None  # a row sees this many positions, its own included
+    soft_cap: float | None = None
+
+
+@attrs.frozen(kw_only=True)
+class Layout:
+    """Where a step's rows are. A sequence's rows are adjacent, at consecutive positions."""
+
+    positions: Tensor  # [rows]
+    slots: Tensor  # [rows]: block * BLOCK_SIZE + offset, where the row's K and V go
+    table_starts: Tensor  # [rows]: where its sequence's blocks begin in `tables`
+    tables: Tensor  # the sequences' block tables, end to end
+    max_length: int  # a bound on positions that holds for every step
+
+
+@attrs.frozen(kw_only=True)
+class Routing:
+    """Which experts each row goes to. Pair `row * chosen + j` is a row's j-th choice."""
+
+    experts: Tensor  # [rows, chosen], best first; of equals, the lower index
+    weights: Tensor  # float32 [rows, chosen]
+    pairs: Tensor  # [rows * chosen]: every pair, sorted by expert, and then rising
+    starts: Tensor  # [experts + 1]: where each expert's pairs begin in `pairs`
+
+
+@attrs.frozen(kw_only=True)
+class SamplePlan:
+    """Host arrays that say how to choose each row's token.
+
+    In order: edit, mask, divide by the temperature, keep the top k, keep the top p of those, drop
+    what is under `min_p` times the likeliest. Ties at a threshold are kept. The token is then the
+    first, in vocabulary order, at which the running share of what is kept exceeds `uniform`.
+    """
+
+    temperature: NDArray[np.float32]  # 0 takes the first of the largest logits
+    top_k: NDArray[np.int32]  # 0 is no filter
+    top_p: NDArray[np.float32]
+    min_p: NDArray[np.float32]
+    uniform: NDArray[np.float32]  # in [0, 1)
+    forced: NDArray[np.int32]  # this token instead of a draw, or -1
+    logprobs: NDArray[np.int32]  # how many alternatives to report, or -1 for no scores at all
+    mask_index: NDArray[np.int32]  # a row of `masks`, or -1
+    masks: NDArray[np.int32]  # [count, ceil(vocabulary / 32)]; a set bit allows a token
+    # Row r's edits are edit_starts[r] to edit_starts[r + 1], each for a different token:
+    # logit = (logit / penalty if logit > 0 else logit * penalty) + shift
+    edit_starts: NDArray[np.int32]
+    edit_tokens: NDArray[np.int32]
+    edit_penalties: NDArray[np.float32]
+    edit_shifts: NDArray[np.float32]
+
+
+@attrs.frozen
+class Samples:
+    """Scores are of the unedited logits, finite, and written only where the plan asks for them."""
+
+    # [rows, 1 + alternatives]: the chosen token, then the likeliest. The chosen one is -1 if a
+    # logit was NaN or +inf, or if no token was allowed.
+    tokens: Tensor
+    logprobs: Tensor  # float32, same shape
+
+
+LOWEST_LOGPROB = -9999.0  # stands for less, since JSON has no infinity
+
+
+class Kernels(Protocol[MatrixT, CacheT]):
+    @property
+    def device(self) -> torch.device: ...
+
+    @property
+    def dtype(self) -> torch.dtype: ...
+
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> MatrixT:
+        """Copy an `[outputs, inputs]` host matrix into the back end's own form."""
+
+    def pack_experts(self, weights: Sequence[Tensor | Quantized]) -> MatrixT:
+        """Likewise for `expert_matmul`: one matrix for each expert, all of one shape and form."""
+
+    def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> CacheT:
+        """One layer's K and V. What a slot holds before it is written must affect no result."""
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        """A fast way to repeat `step`'s kernel calls. Capturing may or may not run them."""
+
+    def embed(self, out: Tensor, table: MatrixT, tokens: Tensor, scale: float = 1.0) -> None:
+        """out[r] = table[tokens[r]] * scale. A quantized table is int8 with `rounds_inputs`."""
+
+    def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        """out[r] = x[rows[r]]"""
+
+    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+        """out = norm(x); or, with a residual: residual += x; out = norm(residual). out may be x."""
+
+    def matmul(self, out: Tensor, x: Tensor, matrix: MatrixT) -> None:
+        """out = x @ matrix.T + bias. `out` may also be float32, as logits are."""
+
+    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+        """out = f(x); or, if x is twice as wide as out, f(first half) * second half."""
+
+    def route(self, out: Routing, scores: Tensor, renormalise: bool) -> None:
+        """Softmax float32 `[rows, experts]` and keep the best, scaled to sum to 1 if asked."""
+
+    def expert_matmul(self, out: Tensor, x: Tensor, experts: MatrixT, routing: Routing) -> None:
+        """out[pair] = its input @ its expert.T; `x` has a row for each row, or for each pair."""
+
+    def combine(self, out: Tensor, x: Tensor, routing: Routing) -> None:
+        """out[row] = the sum of x[pair] * weights[pair] over the row's pairs, in their order."""
+
+    def rotate_and_store(
+        self, qkv: Tensor, attention: Attention, layout: Layout, cache: CacheT
+    ) -> None:
+        """Normalise and rotate queries in place, and keys likewise on their way to the cache."""
+
+    def attend(
+        self, out: Tensor, qkv: Tensor, attention: Attention, layout: Layout, cache: CacheT
+    ) -> None:
+        """Causal attention of qkv's queries over the cache, which holds this step's rows too."""
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        """logits = cap * tanh(logits / cap)"""
+
+    def sample(self, out: Samples, logits: Tensor, plan: SamplePlan) -> None:
+        """Leaves the float32 `logits` as they are. Never captured."""

@@ -1,0 +1,165 @@
+"""The plain torch back end: the oracle for the others, and the way to run where they cannot."""
+
+from collections.abc import Callable, Sequence
+
+import attrs
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from triolet.kernels.interface import (
+    BLOCK_SIZE,
+    Activation,
+    Attention,
+    Layout,
+    Norm,
+    Quantized,
+    Routing,
+    SamplePlan,
+    Samples,
+)
+from triolet.kernels.plain_sampling import sample
+
+QUERY_CHUNK = 256  # bounds the scores held at once
+
+
+@attrs.frozen
+class PlainMatrix:
+    weight: Tensor
+    bias: Tensor | None
+
+
+@attrs.frozen
+class PlainCache:
+    keys: Tensor  # [slots, kv heads, head size]
+    values: Tensor
+
+
+def dequantize(weight: Quantized) -> Tensor:
+    groups = torch.arange(weight.codes.shape[1]) // weight.group
+    codes = weight.codes.float() - (0 if weight.zeros is None else weight.zeros[:, groups])
+    values = codes * weight.scales[:, groups].float()
+    return values if weight.order is None else values[:, weight.order.argsort()]
+
+
+def normalise(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is None:
+        return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
+    return functional.layer_norm(x.float(), x.shape[-1:], norm.weight, norm.bias, norm.eps)
+
+
+@attrs.frozen
+class PlainKernels:
+    device: torch.device
+    dtype: torch.dtype
+
+    def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> PlainMatrix:
+        if isinstance(weight, Quantized):
+            weight = dequantize(weight)
+        return PlainMatrix(
+            weight.to(self.device, self.dtype, copy=True),
+            None if bias is None else bias.to(self.device, self.dtype, copy=True),
+        )
+
+    def pack_experts(self, weights: Sequence[Tensor | Quantized]) -> PlainMatrix:
+        return PlainMatrix(torch.stack([self.pack(weight).weight for weight in weights]), None)
+
+    def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> PlainCache:
+        shape = (2, blocks * BLOCK_SIZE, attention.kv_heads, attention.head_size)
+        return PlainCache(*torch.empty(shape, dtype=dtype, device=self.device))
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        return step
+
+    def embed(self, out: Tensor, table: PlainMatrix, tokens: Tensor, scale: float = 1.0) -> None:
+        torch.mul(table.weight[tokens], scale, out=out)
+
+    def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        torch.index_select(x, 0, rows, out=out)
+
+    def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
+        out.copy_(normalise(x if residual is None else residual.add_(x), norm))
+
+    def matmul(self, out: Tensor, x: Tensor, matrix: PlainMatrix) -> None:
+        out.copy_(functional.linear(x, matrix.weight, matrix.bias))
+
+    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+        width = out.shape[1]
+        gate = x[:, :width].float()
+        gate = (
+            functional.silu(gate)
+            if activation == "silu"
+            else functional.gelu(gate, approximate="tanh")
+        )
+        out.copy_(gate if x.shape[1] == width else gate * x[:, width:])
+
+    def route(self, out: Routing, scores: Tensor, renormalise: bool) -> None:
+        best = scores.argsort(dim=1, descending=True, stable=True)[:, : out.experts.shape[1]]
+        weights = scores.softmax(dim=1).gather(1, best)
+        out.experts.copy_(best)
+        out.weights.copy_(weights / weights.sum(dim=1, keepdim=True) if renormalise else weights)
+        ranked, pairs = best.flatten().sort(stable=True)
+        out.pairs.copy_(pairs)
+        out.starts.copy_(
+            torch.searchsorted(ranked, torch.arange(len(out.starts), device=self.device))
+        )
+
+    def expert_matmul(self, out: Tensor, x: Tensor, experts: PlainMatrix, routing: Routing) -> None:
+        shares = routing.pairs.split(routing.starts.diff().tolist())
+        for weight, pairs in zip(experts.weight, shares, strict=True):
+            out[pairs] = functional.linear(x[pairs // (len(out) // len(x))], weight)
+
+    def combine(self, out: Tensor, x: Tensor, routing: Routing) -> None:
+        out.copy_((x.unflatten(0, routing.weights.shape) * routing.weights[..., None]).sum(dim=1))
+
+    def rotate_and_store(
+        self, qkv: Tensor, attention: Attention, layout: Layout, cache: PlainCache
+    ) -> None:
+        queries, keys, values = _split_heads(qkv, attention)
+        queries.copy_(_rotate(queries, attention.query_norm, attention, layout))
+        keys = _rotate(keys, attention.key_norm, attention, layout)
+        cache.keys[layout.slots] = keys.to(cache.keys.dtype)
+        cache.values[layout.slots] = values.to(cache.values.dtype)
+
+    def attend(
+        self, out: Tensor, qkv: Tensor, attention: Attention, layout: Layout, cache: PlainCache
+    ) -> None:
+        queries = _split_heads(qkv, attention)[0].unflatten(1, (attention.kv_heads, -1))
+        tables, counts = layout.table_starts.unique_consecutive(return_counts=True)
+        first = 0
+        for table, count in zip(tables.tolist(), counts.tolist(), strict=True):
+            seen = torch.arange(int(layout.positions[first + count - 1]) + 1, device=self.device)
+            slots = layout.tables[table + seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
+            keys, values = cache.keys[slots].float(), cache.values[slots].float()
+            for start in range(first, first + count, QUERY_CHUNK):
+                rows = slice(start, min(start + QUERY_CHUNK, first + count))
+                scores = torch.einsum("qhgd,khd->hgqk", queries[rows].float(), keys)
+                scores *= attention.scale
+                if attention.soft_cap is not None:
+                    self.soft_cap(scores, attention.soft_cap)
+                age = layout.positions[rows, None] - seen
+                hidden = (age < 0) | (age >= (attention.window or len(seen)))
+                shares = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+                out[rows] = torch.einsum("hgqk,khd->qhgd", shares, values).flatten(1)
+            first += count
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        logits.div_(cap).tanh_().mul_(cap)
+
+    def sample(self, out: Samples, logits: Tensor, plan: SamplePlan) -> None:
+        sample(out, logits, plan)
+
+
+def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:
+    counts = [attention.heads, attention.kv_heads, attention.kv_heads]
+    return tuple(qkv.unflatten(1, (-1, attention.head_size)).split(counts, dim=1))
+
+
+def _rotate(heads: Tensor, norm: Norm | None, attention: Attention, layout: Layout) -> Tensor:
+    heads = heads.float() if norm is None else normalise(heads, norm)
+    if attention.rotary is None:
+        return heads
+    cos, sin = attention.rotary[layout.positions, None].chunk(2, dim=-1)
+    half = cos.shape[-1]
+    low, high, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)

@@ -1,0 +1,72 @@
+"""`SamplePlan` in plain torch. Every branch is on the plan, so nothing reads the device back."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from triolet.kernels.interface import LOWEST_LOGPROB, SamplePlan, Samples
+
+
+def sample(out: Samples, logits: Tensor, plan: SamplePlan) -> None:
+    adjusted = _adjust(logits, plan)
+    best, tokens = adjusted.max(dim=1)
+    if plan.temperature.any():
+        temperature = _upload(plan.temperature, logits)
+        weights = ((adjusted - best[:, None]) / temperature[:, None]).exp()
+        tokens = torch.where(temperature > 0, _draw(weights, plan), tokens)
+    if (plan.forced >= 0).any():
+        forced = _upload(plan.forced, logits)
+        tokens = torch.where(forced >= 0, forced, tokens)
+    usable = best.isfinite() & logits.amax(dim=1).isfinite()
+    out.tokens[:, 0] = torch.where(usable, tokens, -1)
+
+    if (most := min(int(plan.logprobs.max()), logits.shape[1])) >= 0:
+        logprobs = logits.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
+        out.logprobs[:, :1] = logprobs.gather(1, tokens[:, None])
+        out.logprobs[:, 1 : 1 + most], out.tokens[:, 1 : 1 + most] = logprobs.topk(most)
+
+
+def _upload(array: NDArray[Any], beside: Tensor) -> Tensor:
+    return torch.from_numpy(array).to(beside.device, non_blocking=True)
+
+
+def _adjust(logits: Tensor, plan: SamplePlan) -> Tensor:
+    if not len(plan.edit_tokens) and not len(plan.masks):
+        return logits
+    logits = logits.clone()
+    if len(plan.edit_tokens):
+        rows = np.repeat(np.arange(len(logits)), np.diff(plan.edit_starts))
+        places = _upload(rows, logits), _upload(plan.edit_tokens, logits)
+        old, penalties = logits[places], _upload(plan.edit_penalties, logits)
+        penalised = torch.where(old > 0, old / penalties, old * penalties)
+        logits[places] = penalised + _upload(plan.edit_shifts, logits)
+    if len(plan.masks):
+        masked = np.flatnonzero(plan.mask_index >= 0)
+        words = _upload(plan.masks[plan.mask_index[masked]], logits)
+        bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device)
+        forbidden = (bits.flatten(1)[:, : logits.shape[1]] & 1) == 0
+        index = _upload(masked, logits)
+        logits[index] = logits[index].masked_fill(forbidden, -torch.inf)
+    return logits
+
+
+def _draw(weights: Tensor, plan: SamplePlan) -> Tensor:
+    """`weights` are probabilities, scaled so that each row's largest is 1."""
+    size = weights.shape[1]
+    floor = _upload(plan.min_p, weights)[:, None]
+    if plan.top_k.any() or (plan.top_p < 1).any():
+        ranked = weights.sort(dim=1, descending=True).values
+        top_k = np.where(plan.top_k > 0, np.minimum(plan.top_k, size), size).astype(np.int64)
+        kth = ranked.gather(1, _upload(top_k - 1, weights)[:, None])
+        running = torch.where(ranked >= kth, ranked, 0).cumsum(dim=1)
+        top_p = _upload(plan.top_p, weights)[:, None]
+        last = (running < top_p * running[:, -1:]).sum(dim=1, keepdim=True).clamp_(max=size - 1)
+        floor = floor.maximum(kth).maximum(torch.where(top_p < 1, ranked.gather(1, last), 0))
+    weights = torch.where(weights >= floor, weights, 0)
+    running = weights.cumsum(dim=1, dtype=torch.float64)
+    reached = running > _upload(plan.uniform, weights)[:, None] * running[:, -1:]
+    # A parallel sum may rise by a rounding error at a token of no weight; never pick that one.
+    return (reached & (weights > 0)).byte().argmax(dim=1)
