@@ -3,3 +3,7 @@
 
 class LoadError(Exception):
     """The engine cannot start as asked. The message is one line that names the cause."""
+
+
+def one_line(error: BaseException) -> str:
+    return " ".join(str(error).split()) or type(error).__name__
