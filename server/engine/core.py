@@ -1,21 +1,34 @@
 """The engine as the rest of the server sees it. `Engine` is its public face."""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
+from typing import TypeVar
 
+import attrs
 import trio
 
 from triolet.model.defaults import GenerationDefaults
 from triolet.server.engine.bridge import Bridge, OpenRunner
-from triolet.server.engine.errors import EngineError
+from triolet.server.engine.constraints import GrammarCompiler
+from triolet.server.engine.errors import EngineError, RequestError
 from triolet.server.engine.generation import Admission
+from triolet.server.engine.messages import Constraint
 from triolet.server.engine.options import EngineOptions
 from triolet.server.engine.prompts import Prompt, PromptEncoder
 from triolet.server.engine.request import Request, build_request
 from triolet.server.engine.sampling import Sampling
 
-PREPARING_THREADS = 4
+COMPILE_SECONDS = 10.0
 GRACE_AFTER_DEATH = 0.1  # seconds in which readers see the error before their tasks are cancelled
+
+T = TypeVar("T")
+
+
+async def _in_thread(work: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
+    return await trio.to_thread.run_sync(
+        work, thread_name="triolet-prepare", abandon_on_cancel=True, limiter=limiter
+    )
 
 
 class Core:
@@ -26,26 +39,46 @@ class Core:
         self.bridge = bridge
         self.encoder = encoder
         self._defaults = defaults
-        self._preparing = trio.CapacityLimiter(PREPARING_THREADS)
+        vocab_size = bridge.capacity.vocab_size
+        self._grammars = GrammarCompiler(encoder.backend, defaults.end_tokens, vocab_size)
+        # Apart, so that an ordinary request never waits behind large ones or behind grammars.
+        self._ordinary = trio.CapacityLimiter(4)
+        self._large = trio.CapacityLimiter(2)
+        self._compiling = trio.CapacityLimiter(2)
 
     async def prepare(self, prompt: Prompt, sampling: Sampling) -> Request:
         """Tokenize and validate. Holds nothing of the engine's, so there is nothing to release."""
-        # An abandoned call keeps its place in the limiter until it ends, which bounds them.
-        return await trio.to_thread.run_sync(
-            self._prepare,
-            prompt,
-            sampling,
-            thread_name="triolet-prepare",
-            abandon_on_cancel=True,
-            limiter=self._preparing,
-        )
+        request = await self.off_loop(partial(self.build, prompt, sampling))
+        return (await self.compile([request]))[0]
 
-    def _prepare(self, prompt: Prompt, sampling: Sampling) -> Request:
+    async def off_loop(self, work: Callable[[], T], *, large: bool = False) -> T:
+        # An abandoned call keeps its place in the limiter until it ends, which bounds them.
+        return await _in_thread(work, limiter=self._large if large else self._ordinary)
+
+    def build(self, prompt: Prompt, sampling: Sampling) -> Request:
+        """For `off_loop`. What it returns must pass `compile` before it is admitted."""
         capacity = self.bridge.capacity
-        tokens = self.encoder.encode(prompt, capacity.vocab_size, capacity.max_model_len)
-        is_plain = isinstance(prompt, Sequence) and isinstance(prompt[0], str | int)
-        param = "prompt" if is_plain else "messages"
-        return build_request(tokens, param, sampling, self._defaults, capacity)
+        encoded = self.encoder.encode(prompt, capacity.vocab_size, capacity.max_model_len)
+        return build_request(encoded, sampling, self._defaults, capacity)
+
+    async def compile(self, requests: list[Request]) -> list[Request]:
+        """Give the requests their grammar. They differ only in their prompts."""
+        if not requests[0].needs_grammar:
+            return requests
+        structure, layout = requests[0].sampling.structured_outputs, requests[0].layout
+        limit = trio.CancelScope()
+
+        def work() -> Callable[[], Constraint]:
+            # Counted from here: time spent waiting for a thread is no fault of this grammar's.
+            trio.from_thread.run_sync(setattr, limit, "relative_deadline", COMPILE_SECONDS)
+            return self._grammars.compile(structure, layout)
+
+        with limit:
+            new_constraint = await _in_thread(work, limiter=self._compiling)
+            return [attrs.evolve(request, new_constraint=new_constraint) for request in requests]
+        param = "tools" if structure is None else "structured_outputs"
+        cause = f"{param} took more than {COMPILE_SECONDS:g} s to compile."
+        raise RequestError(cause, param, "invalid_grammar")
 
     def admit(self, requests: Sequence[Request]) -> Admission:
         return Admission(self.bridge, self.encoder.vocabulary, requests)

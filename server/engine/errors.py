@@ -10,12 +10,23 @@ class RequestError(ValueError):
         self.code = code
 
 
+def invalid(param: str, problem: str) -> RequestError:
+    return RequestError(f"{param} {problem}.", param)
+
+
 class OverloadedError(Exception):
     """The queue is full. The same request may succeed later."""
 
 
 class GenerationError(Exception):
     """A generation ended without finishing."""
+
+
+GRAMMAR_FAILED = "The grammar could not be followed to its end: "
+
+
+class GrammarError(GenerationError):
+    """The request's own grammar ran into a dead end, or past a limit, part of the way through."""
 
 
 class EngineError(GenerationError):

@@ -3,13 +3,15 @@
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Self
 
+import attrs
 import trio
 
 from triolet.model.step import Sampled
 from triolet.server.engine.bridge import Bridge, Lease
-from triolet.server.engine.errors import GenerationError
+from triolet.server.engine.errors import GRAMMAR_FAILED, GenerationError, GrammarError
 from triolet.server.engine.messages import Report
 from triolet.server.engine.output import Chunk, FinishReason, Logprob, Usage
+from triolet.server.engine.parser import ReplyParser
 from triolet.server.engine.request import Request
 from triolet.server.engine.text import Detokenizer
 from triolet.server.engine.vocabulary import Vocabulary
@@ -31,7 +33,13 @@ class Generation:
         self._lease = lease
         self._request = request
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary, request.sampling)
+        self._detokenizer = Detokenizer(vocabulary, request.sampling, request.layout.markers)
+        self._parser: ReplyParser | None = None
+        if request.layout.thinking or request.layout.calls:
+            structured = request.sampling.structured_outputs is not None
+            self._parser = ReplyParser(request.layout, structured)
+        self._last: Chunk | None = None
+        self._reasoning_tokens = 0
         self._prompt_scores: list[Logprob] = []
         self._completion_tokens = 0
         self._finished = False
@@ -43,9 +51,13 @@ class Generation:
     async def __anext__(self) -> Chunk:
         if self._finished or self._failure is not None:
             await trio.lowlevel.checkpoint()
+        if (chunk := self._last) is not None:
+            self._last = None
+            return chunk
         while not self._finished:
             if self._failure is not None:
-                raise GenerationError(self._failure)
+                kind = GrammarError if self._failure.startswith(GRAMMAR_FAILED) else GenerationError
+                raise kind(self._failure)
             # No await follows the receive, so a cancelled call loses nothing.
             if (chunk := self._merge(await self._receive())) is not None:
                 return chunk
@@ -82,7 +94,7 @@ class Generation:
                 taken.append(sampled)
                 is_stop = sampled.token in self._request.settings.stop_ids
                 if not is_stop or sampling.include_stop_str_in_output:
-                    text += detokenizer.push(sampled.token)
+                    text += self._route(detokenizer.push(sampled.token))
                 if is_stop and sampled.token in sampling.stop_token_ids:
                     stop_reason = sampled.token
                 if detokenizer.stop_found is not None:
@@ -99,12 +111,49 @@ class Generation:
             return None
         self._completion_tokens += len(taken)
         prompt_scores, self._prompt_scores = self._prompt_scores, []
-        return Chunk(
+        prompt_tokens, reasoning_tokens = len(self._request.prompt), self._reasoning_tokens
+        chunk = Chunk(
             text=text,
             token_ids=tuple([sampled.token for sampled in taken]),
-            usage=Usage(len(self._request.prompt), self._completion_tokens, cached_tokens),
+            usage=Usage(prompt_tokens, self._completion_tokens, cached_tokens, reasoning_tokens),
             logprobs=() if sampling.logprobs is None else tuple(map(self._logprob, taken)),
             prompt_logprobs=tuple(prompt_scores),
+            finish_reason=finish_reason,
+            stop_reason=stop_reason,
+        )
+        return chunk if self._parser is None else self._split(chunk, self._parser)
+
+    def _route(self, text: str) -> str:
+        """One token's text goes to the parser, if there is one, and otherwise to the chunk."""
+        if (parser := self._parser) is None:
+            return text
+        was_thinking = parser.thinking
+        parser.feed(text)
+        self._reasoning_tokens += was_thinking or parser.thinking
+        return ""
+
+    def _split(self, chunk: Chunk, parser: ReplyParser) -> Chunk:
+        if (finish_reason := chunk.finish_reason) is not None:
+            parser.feed(chunk.text, last=True)
+            if finish_reason == "stop" and parser.called:
+                finish_reason = "tool_calls"
+        reasoning, text, calls = parser.take()
+        stop_reason = chunk.stop_reason
+        if finish_reason is not None and parser.afterword:
+            # A chunk's text comes before its calls, so text that followed them needs its own.
+            self._last = Chunk(
+                text=parser.afterword,
+                token_ids=(),
+                usage=chunk.usage,
+                finish_reason=finish_reason,
+                stop_reason=stop_reason,
+            )
+            finish_reason = stop_reason = None
+        return attrs.evolve(
+            chunk,
+            text=text,
+            reasoning=reasoning,
+            tool_calls=calls,
             finish_reason=finish_reason,
             stop_reason=stop_reason,
         )

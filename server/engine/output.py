@@ -1,11 +1,11 @@
 """What a generation gives its caller."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Any, Literal
 
 import attrs
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "tool_calls"]
 
 
 @attrs.frozen
@@ -27,6 +27,17 @@ class Usage:
     prompt_tokens: int
     completion_tokens: int
     cached_tokens: int  # those of `prompt_tokens` that came from the prefix cache
+    reasoning_tokens: int = 0  # those of `completion_tokens` that were reasoning
+
+
+@attrs.frozen
+class ToolCall:
+    """In a `Reply`, a whole call. In a `Chunk`, a piece: only the first has an id and a name."""
+
+    index: int
+    id: str
+    name: str
+    arguments: str  # JSON
 
 
 @attrs.frozen(kw_only=True)
@@ -36,6 +47,8 @@ class Chunk:
     text: str
     token_ids: tuple[int, ...]
     usage: Usage  # so far
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
     logprobs: tuple[Logprob, ...] = ()
     prompt_logprobs: tuple[Logprob, ...] = ()  # in the first chunk: from the second token on
     finish_reason: FinishReason | None = None  # in the last chunk
@@ -48,15 +61,36 @@ class Reply(Chunk):
 
     finish_reason: FinishReason
 
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a chat message, to add to the conversation."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message
+
 
 def fold(chunks: Sequence[Chunk]) -> Reply:
     last = chunks[-1]
     if last.finish_reason is None:
         raise ValueError("the generation has not finished")
+    calls: dict[int, list[ToolCall]] = {}
+    for chunk in chunks:
+        for piece in chunk.tool_calls:
+            calls.setdefault(piece.index, []).append(piece)
     return Reply(
         text="".join(chunk.text for chunk in chunks),
         token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
         usage=last.usage,
+        reasoning="".join(chunk.reasoning for chunk in chunks),
+        tool_calls=tuple(
+            attrs.evolve(pieces[0], arguments="".join(piece.arguments for piece in pieces))
+            for pieces in calls.values()
+        ),
         logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
         prompt_logprobs=chunks[0].prompt_logprobs,
         finish_reason=last.finish_reason,

@@ -7,28 +7,31 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from triolet.model.errors import LoadError
-from triolet.server.engine.errors import RequestError
+from triolet.server.engine.chat import Chat, Message
+from triolet.server.engine.controls import encode
+from triolet.server.engine.errors import RequestError, invalid
 from triolet.server.engine.sampling import check_unicode, is_integer
+from triolet.server.engine.template import PLAIN, ChatTemplate, Layout
 from triolet.server.engine.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
-Message = Mapping[str, Any]
-ROLES = ("system", "developer", "user", "assistant", "tool")
+
+@attrs.frozen
+class Text:
+    text: str
+    add_special_tokens: bool = True
+
+
+Prompt = str | Sequence[int] | Sequence[Message] | Chat | Text
 
 
 @attrs.frozen
-class Chat:
-    """Messages, and how the template should treat them."""
-
-    messages: Sequence[Message]
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    template_kwargs: Mapping[str, Any] = attrs.field(factory=dict)
-
-
-Prompt = str | Sequence[int] | Sequence[Message] | Chat
+class Encoded:
+    tokens: tuple[int, ...]
+    param: str  # the field to blame for it
+    layout: Layout = PLAIN
 
 
 def too_long(max_model_len: int, size: str, param: str) -> RequestError:
@@ -42,6 +45,7 @@ def too_long(max_model_len: int, size: str, param: str) -> RequestError:
 
 
 def load_tokenizer(folder: Path, chat_template: str | None) -> "PreTrainedTokenizerFast":
+    from jinja2 import TemplateSyntaxError
     from transformers import AutoTokenizer
 
     try:
@@ -53,6 +57,12 @@ def load_tokenizer(folder: Path, chat_template: str | None) -> "PreTrainedTokeni
         raise LoadError(f"cannot read the tokenizer in {folder}: {cause}") from error
     if chat_template is not None:
         tokenizer.chat_template = _read_template(chat_template)
+        try:
+            tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        except Exception as error:  # anything else may be its opinion of this one message
+            if isinstance(error, TemplateSyntaxError):
+                cause = f"--chat-template is not valid Jinja: line {error.lineno}: {error.message}"
+                raise LoadError(cause) from error
     return tokenizer  # type: ignore[no-any-return]
 
 
@@ -67,97 +77,81 @@ def _read_template(given: str) -> str:
 
 class PromptEncoder:
     def __init__(self, tokenizer: "PreTrainedTokenizerFast | None") -> None:
-        self._tokenizer = tokenizer
-        self.vocabulary = Vocabulary(None if tokenizer is None else tokenizer.backend_tokenizer)
+        self.backend = None if tokenizer is None else tokenizer.backend_tokenizer
+        self.vocabulary = Vocabulary(self.backend)
         self._longest_token = 0 if tokenizer is None else max(map(len, tokenizer.get_vocab()))
+        self._template = None
+        if tokenizer is not None and tokenizer.chat_template:
+            self._template = ChatTemplate(tokenizer)
 
-    def encode(self, prompt: Prompt, vocab_size: int, max_model_len: int) -> tuple[int, ...]:
+    def encode(self, prompt: Prompt, vocab_size: int, max_model_len: int) -> Encoded:
         """At least one id and at most `max_model_len`, all inside the vocabulary."""
-        if isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+        encoded = self.tokenize(prompt, max_model_len)
+        if not encoded.tokens or prompt == "" or (isinstance(prompt, Text) and not prompt.text):
+            raise invalid(encoded.param, "must not be empty")
+        if len(encoded.tokens) > max_model_len:
+            raise too_long(max_model_len, str(len(encoded.tokens)), encoded.param)
+        check_ids(encoded.tokens, vocab_size, encoded.param)
+        return encoded
+
+    def tokenize(self, prompt: Prompt, max_model_len: int, spare_characters: int = 0) -> Encoded:
+        """A tokenizer call cannot be interrupted, so text that could not fit never reaches one."""
+        most = max(max_model_len * self._longest_token, spare_characters)
+
+        def checked(text: str, param: str) -> str:
+            if len(text) > most:
+                raise too_long(max_model_len, f"more than {max_model_len}", param)
+            check_unicode(text, param)
+            return text
+
+        if isinstance(prompt, str):
+            prompt = Text(prompt)
+        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             prompt = Chat(prompt)  # type: ignore[arg-type]
-        param = "messages" if isinstance(prompt, Chat) else "prompt"
-        tokens: Sequence[Any]
+        if isinstance(prompt, Text):
+            backend = self._need_backend("prompt")
+            tokens = encode(backend, checked(prompt.text, "prompt"), prompt.add_special_tokens)
+            return Encoded(tuple(tokens), "prompt")
         if isinstance(prompt, Chat):
+            template = self._need_template()
+            if not isinstance(prompt.messages, list | tuple) or not prompt.messages:
+                raise invalid("messages", "must be a list that is not empty")
+            if len(prompt.messages) > max_model_len:
+                raise too_long(max_model_len, f"more than {max_model_len}", "messages")
+            text, layout = template.render(prompt)
+            checked(template.controls.reveal(text), "messages")
             # The template alone adds special tokens: no second BOS.
-            tokens = self._tokenize(self._render(prompt), param, max_model_len, add_special=False)
-        elif isinstance(prompt, str):
-            tokens = prompt and self._tokenize(prompt, param, max_model_len, add_special=True)
-        elif isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
-            tokens = prompt
-        else:
-            raise RequestError("prompt must be text, token ids or chat messages.", param)
-        if not tokens:
-            raise RequestError(f"{param} must not be empty.", param)
-        if len(tokens) > max_model_len:
-            raise too_long(max_model_len, str(len(tokens)), param)
-        for index, token in enumerate(tokens):
-            if not is_integer(token, 0, vocab_size - 1):
-                cause = f"Token {index} of {param} is not an id from 0 to {vocab_size - 1}."
-                raise RequestError(cause, param)
-        return tuple(tokens)
+            return Encoded(tuple(template.controls.encode(text)), "messages", layout)
+        if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
+            return Encoded(tuple(prompt), "prompt")  # type: ignore[arg-type]
+        raise invalid("prompt", "must be text, token ids or chat messages")
 
-    def _need_tokenizer(self, param: str) -> "PreTrainedTokenizerFast":
-        if self._tokenizer is None:
+    def decode(self, tokens: Sequence[int]) -> str:
+        """A whole text, special tokens included."""
+        if self.backend is None:
+            return ""
+        return str(self.backend.decode_batch([list(tokens)], skip_special_tokens=False)[0])
+
+    def _need_backend(self, param: str) -> Any:
+        if self.backend is None:
             raise RequestError("This model has no tokenizer; send token ids.", param)
-        return self._tokenizer
+        return self.backend
 
-    def _tokenize(self, text: str, param: str, max_model_len: int, add_special: bool) -> list[int]:
-        tokenizer = self._need_tokenizer(param).backend_tokenizer
-        # A tokenizer call cannot be interrupted, so text that cannot fit never reaches one.
-        if len(text) > max_model_len * self._longest_token:
-            raise too_long(max_model_len, f"more than {max_model_len}", param)
-        check_unicode(text, param)
-        # Only the batch calls release the GIL.
-        (encoding,) = tokenizer.encode_batch_fast([text], add_special_tokens=add_special)
-        return list(encoding.ids)
-
-    def _render(self, chat: Chat) -> str:
-        tokenizer = self._need_tokenizer("messages")
-        if not tokenizer.chat_template:
+    def _need_template(self) -> ChatTemplate:
+        self._need_backend("messages")
+        if self._template is None:
             raise RequestError(
                 "This model has no chat template. Send a plain prompt to /v1/completions, or "
                 "start the server with --chat-template.",
                 "messages",
             )
-        if not chat.messages:
-            raise RequestError("messages must not be empty.", "messages")
-        messages = [_normalise(message, index) for index, message in enumerate(chat.messages)]
-        try:
-            text = tokenizer.apply_chat_template(
-                messages,
-                tokenize=False,
-                add_generation_prompt=chat.add_generation_prompt,
-                continue_final_message=chat.continue_final_message,
-                **chat.template_kwargs,
-            )
-        except Exception as error:  # a template may raise anything at messages it dislikes
-            cause = f"The chat template refused the messages: {error}"
-            raise RequestError(cause, "messages") from error
-        return str(text)
+        return self._template
 
 
-def _normalise(message: object, index: int) -> dict[str, Any]:
-    param = f"messages[{index}]"
-    if not isinstance(message, Mapping):
-        raise RequestError(f"{param} must be an object.", param)
-    role, content = message.get("role"), message.get("content")
-    if role not in ROLES:
-        raise RequestError(f"{param}.role must be one of {', '.join(ROLES)}.", f"{param}.role")
-    if isinstance(content, list | tuple):
-        content = "\n".join(_text_of(part, f"{param}.content") for part in content)
-    elif content is None and role == "assistant":
-        content = ""
-    elif not isinstance(content, str):
-        raise RequestError(f"{param}.content must be text or text parts.", f"{param}.content")
-    given = {name: value for name, value in message.items() if value is not None}
-    return given | {"role": "system" if role == "developer" else role, "content": content}
-
-
-def _text_of(part: object, param: str) -> str:
-    if isinstance(part, Mapping) and part.get("type") == "text":
-        if isinstance(text := part.get("text"), str):
-            return text
-        raise RequestError(f"A text part in {param} has no text.", param)
-    raise RequestError(
-        f"{param} may hold only text parts: this server reads no other media.", param
-    )
+def check_ids(tokens: Sequence[Any], vocab_size: int, param: str) -> None:
+    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocab_size:
+        return  # the usual case, with no Python for each token
+    for index, token in enumerate(tokens):
+        if not is_integer(token, 0, vocab_size - 1):
+            cause = f"Token {index} of {param} is not an id from 0 to {vocab_size - 1}."
+            raise RequestError(cause, param)

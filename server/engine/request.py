@@ -12,8 +12,9 @@ from triolet.model.step import Capacity, SamplerSettings
 from triolet.scheduler.batch import Job
 from triolet.server.engine.errors import RequestError
 from triolet.server.engine.messages import Constraint, Submission
-from triolet.server.engine.prompts import too_long
+from triolet.server.engine.prompts import Encoded, too_long
 from triolet.server.engine.sampling import Sampling
+from triolet.server.engine.template import PLAIN, Layout
 
 GREEDY_BELOW = 1e-5  # dividing logits by less would only overflow
 SMALLEST_PENALTY = 1e-6  # likewise
@@ -29,8 +30,14 @@ class Request:
     sampling: Sampling
     max_tokens: int  # clamped to the context
     settings: SamplerSettings  # all but its key
+    layout: Layout = PLAIN
     choice: int = 0
     new_constraint: Callable[[], Constraint] | None = None  # cheap: compiling came earlier
+
+    @property
+    def needs_grammar(self) -> bool:
+        calls = self.layout.calls
+        return self.sampling.structured_outputs is not None or bool(calls and calls.enforced)
 
     def submission(self, sequence_id: int) -> Submission:
         sampling = self.sampling
@@ -50,15 +57,15 @@ class Request:
 
 
 def build_request(
-    prompt: tuple[int, ...],
-    param: str,
+    encoded: Encoded,
     sampling: Sampling,
     defaults: GenerationDefaults,
     capacity: Capacity,
 ) -> Request:
+    prompt = encoded.tokens
     room = capacity.max_model_len - len(prompt)
     if room == 0 and sampling.max_tokens != 0:
-        raise too_long(capacity.max_model_len, str(len(prompt)), param)
+        raise too_long(capacity.max_model_len, str(len(prompt)), encoded.param)
     _check_in_vocabulary(sampling.stop_token_ids, "stop_token_ids", capacity.vocab_size)
     _check_in_vocabulary(sampling.logit_bias, "logit_bias", capacity.vocab_size)
 
@@ -84,7 +91,12 @@ def build_request(
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs,
     )
-    return Request(prompt, sampling, min(room, _either(sampling.max_tokens, room)), settings)
+    max_tokens = min(room, _either(sampling.max_tokens, room))
+    request = Request(prompt, sampling, max_tokens, settings, encoded.layout)
+    if sampling.min_tokens and request.needs_grammar:
+        cause = "min_tokens cannot be combined with a grammar, which decides where the reply ends."
+        raise RequestError(cause, "min_tokens")
+    return request
 
 
 def _either(given: T | None, default: T) -> T:

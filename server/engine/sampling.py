@@ -1,5 +1,6 @@
 """`Sampling`: how to generate. Checked on construction, as far as it can be without a model."""
 
+import json
 from collections.abc import Callable, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
@@ -109,6 +110,27 @@ def _logit_bias(value: Mapping[int, float] | None) -> Mapping[int, float]:
     return MappingProxyType(dict(value or {}))
 
 
+def _structured_outputs(value: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """One key, whose value nobody can change afterwards: a schema becomes its JSON."""
+    name = "structured_outputs"
+    if value is None:
+        return None
+    given = value.items() if isinstance(value, Mapping) else ()
+    match [(kind, spec) for kind, spec in given if spec is not None and spec is not False]:
+        case [("json", Mapping() | str() as schema)]:
+            try:
+                schema = json.loads(schema) if isinstance(schema, str) else schema
+                return MappingProxyType({"json": json.dumps(schema, allow_nan=False, default=dict)})
+            except (TypeError, ValueError, RecursionError) as error:
+                raise RequestError(f"{name} has a schema that is not JSON: {error}", name) from None
+        case [("choice", [*choices])] if choices and all(isinstance(c, str) for c in choices):
+            return MappingProxyType({"choice": tuple(choices)})
+        case [("regex" | "grammar", str()) | ("json_object", True) as only]:
+            return MappingProxyType(dict([only]))
+    wanted = "just one of json, json_object, regex, choice (a list of strings) and grammar"
+    raise _refusal(name, wanted, value)
+
+
 @attrs.frozen(kw_only=True)
 class Sampling:
     """Fields carry the HTTP API's names. Where one is None, the checkpoint's default applies."""
@@ -131,6 +153,10 @@ class Sampling:
     skip_special_tokens: bool = _switch(True)
     logprobs: int | None = _integer(None, 0, MAX_LOGPROBS)
     prompt_logprobs: int | None = _integer(None, 0, MAX_LOGPROBS)
+    # {"json": schema}, {"json_object": True}, {"regex": ...}, {"choice": [...]} or {"grammar": ...}
+    structured_outputs: Mapping[str, Any] | None = attrs.field(
+        default=None, converter=_structured_outputs, hash=False
+    )
     priority: int = _integer(0, INT64_MIN)  # lower leaves the queue first
     cache_salt: str | None = attrs.field(
         default=None,

@@ -1,6 +1,7 @@
 """Turns tokens into text as they come, and finds stop strings in it."""
 
 import codecs
+from collections.abc import Iterable
 
 from triolet.server.engine.sampling import Sampling
 from triolet.server.engine.vocabulary import Vocabulary
@@ -9,11 +10,15 @@ from triolet.server.engine.vocabulary import Vocabulary
 class Detokenizer:
     """Holds back a partial character, and text that may turn out to begin a stop string."""
 
-    def __init__(self, vocabulary: Vocabulary, sampling: Sampling) -> None:
+    def __init__(
+        self, vocabulary: Vocabulary, sampling: Sampling, markers: Iterable[str] = ()
+    ) -> None:
+        """`markers` are kept for the parser, even where special tokens are skipped."""
         self.stop_found: str | None = None
         self._vocabulary = vocabulary
         self._sampling = sampling
         self._skipped = vocabulary.special if sampling.skip_special_tokens else frozenset()
+        self._kept = {vocabulary.special_ids.get(marker) for marker in markers}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._held = ""
         self._tokens = 0
@@ -21,7 +26,7 @@ class Detokenizer:
     def push(self, token: int) -> str:
         """The text that this token makes certain."""
         self._tokens += 1
-        if token in self._skipped:
+        if token in self._skipped and token not in self._kept:
             return ""
         text = self._decoder.decode(self._vocabulary.piece(token))
         if not self._sampling.stop:

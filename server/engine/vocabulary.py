@@ -27,10 +27,12 @@ class Vocabulary:
         self._tokenizer = tokenizer
         self._pieces: dict[int, bytes] = {}
         self.special: frozenset[int] = frozenset()
+        self.special_ids: dict[str, int] = {}
         if tokenizer is None:
             return
         self._added = tokenizer.get_added_tokens_decoder()
-        self.special = frozenset(token for token, added in self._added.items() if added.special)
+        self.special_ids = {e.content: token for token, e in self._added.items() if e.special}
+        self.special = frozenset(self.special_ids.values())
         decoder = json.loads(tokenizer.decoder.__getstate__()) if tokenizer.decoder else {}
         self._stages = {stage.get("type") for stage in decoder.get("decoders", [decoder])}
 
