@@ -1,0 +1,89 @@
+"""Who may call: the API key, and the origins whose pages a browser may call from."""
+
+import hashlib
+import hmac
+import ipaddress
+import os
+import re
+
+from quart import Request
+
+from triolet.server.api.failures import Failure
+from triolet.server.api.options import API_KEY_VARIABLE, ApiOptions, check_key
+
+_ORIGIN = re.compile(r"[!-~]{1,512}")
+_HEADER_NAMES = re.compile(r"[-\w, ]{1,4096}", re.ASCII)
+_OWN_ORIGIN = re.compile(r"https?://((?:\[([0-9a-f:.]+)\]|([^:/]+))(?::\d+)?)")
+
+
+def _digest(key: str) -> bytes:
+    # Digests are compared, so that not even the key's length shows in the time taken.
+    return hashlib.sha256(key.encode()).digest()
+
+
+class Access:
+    def __init__(self, options: ApiOptions) -> None:
+        key = options.api_key
+        if key is None and (key := os.environ.get(API_KEY_VARIABLE)) is not None:
+            check_key(key, API_KEY_VARIABLE)
+        self._key = None if key is None else _digest(key)
+        self._origins = options.allowed_origins
+
+    def check_key(self, request: Request) -> None:
+        if self._key is None:
+            return
+        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+        offered = [request.headers.get("X-Api-Key", "")]
+        if scheme.lower() == "bearer":
+            offered.append(bearer.strip())
+        if not sum(hmac.compare_digest(_digest(key), self._key) for key in offered):
+            message = "The API key is missing or wrong. Send it as a Bearer token or in x-api-key."
+            raise Failure(401, message, code="invalid_api_key")
+
+    def check_origin(self, request: Request) -> None:
+        """CORS alone only hides the reply: a page could still spend the server's time."""
+        origin = request.headers.get("Origin")
+        if origin is not None and not self._lists(origin) and not self._is_own(origin, request):
+            message = "Pages from this origin may not call the server; see --allowed-origins."
+            raise Failure(403, message, code="origin_not_allowed")
+
+    def cors_headers(self, request: Request) -> dict[str, str]:
+        if not self._origins:
+            return {}
+        headers = {"Vary": "Origin"}
+        if not self._lists(origin := request.headers.get("Origin", "")):
+            return headers
+        headers["Access-Control-Allow-Origin"] = origin
+        headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id"
+        if is_preflight(request):
+            headers["Access-Control-Allow-Methods"] = "GET, POST"
+            headers["Access-Control-Allow-Private-Network"] = "true"
+            headers["Access-Control-Max-Age"] = "7200"
+            wanted = request.headers.get("Access-Control-Request-Headers", "")
+            if _HEADER_NAMES.fullmatch(wanted):
+                headers["Access-Control-Allow-Headers"] = wanted
+        return headers
+
+    def _lists(self, origin: str) -> bool:
+        return origin in self._origins or ("*" in self._origins and bool(_ORIGIN.fullmatch(origin)))
+
+    def _is_own(self, origin: str, request: Request) -> bool:
+        match = _OWN_ORIGIN.fullmatch(origin)
+        if not match or match[1] != request.headers.get("Host", "").lower():
+            return False
+        # Anyone can point a name of their own at this machine (DNS rebinding), and so be its own
+        # origin. That gains nothing where there is a key.
+        host = match[2] or match[3]
+        return self._key is not None or host == "localhost" or _is_address(host)
+
+
+def is_preflight(request: Request) -> bool:
+    return request.method == "OPTIONS" and "Access-Control-Request-Method" in request.headers
+
+
+def _is_address(host: str) -> bool:
+    try:
+        ipaddress.ip_address(host)
+    except ValueError:
+        return False
+    return True

@@ -1,0 +1,238 @@
+"""The Quart application: its routes, and the hooks that every request passes."""
+
+import re
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractAsyncContextManager, AsyncExitStack
+from datetime import UTC, datetime
+from functools import partial
+from typing import Any, cast
+
+from quart import Request, Response, request
+from quart.utils import encode_headers
+from quart_trio import QuartTrio
+from quart_trio.asgi import TrioASGIHTTPConnection, TrioASGILifespan
+from quart_trio.wrappers import TrioResponse
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+
+from triolet.server.api import metrics
+from triolet.server.api.access import Access, is_preflight
+from triolet.server.api.bodies import MAX_BODY_BYTES
+from triolet.server.api.exchange import Exchange
+from triolet.server.api.failures import Failure, failure_of, shutting_down
+from triolet.server.api.fields import JsonObject
+from triolet.server.api.options import ApiOptions
+from triolet.server.api.record import Record
+from triolet.server.api.replies import Responder, failure_headers
+from triolet.server.api.routes import ENDPOINTS, UNGUARDED, describe
+from triolet.server.api.service import Service
+from triolet.server.api.translation import Endpoint, check_model, new_id, to_json
+from triolet.server.engine.engine import Engine, core_of
+
+_RECORD = "triolet.record"
+_SAFE_LABEL = re.compile(r"[-\w.:/=+]{1,128}", re.ASCII)
+
+
+class _Deferred(TrioResponse):
+    """A reply that is only decided while it is sent.
+
+    A view cannot hold a generation for a body generator to release: a generator that never starts
+    runs no `finally`. So the view acquires nothing, and `run` owns it all.
+    """
+
+    def __init__(self, run: Callable[[Responder], Awaitable[None]]) -> None:
+        super().__init__()
+        self.run = run
+        del self.headers["Content-Type"]
+
+
+class _Connection(TrioASGIHTTPConnection):
+    app: "App"
+
+    async def __call__(self, receive: Any, send: Any) -> None:
+        scope = cast(dict[str, Any], self.scope)
+        self._record = scope[_RECORD] = Record(scope["method"], scope["path"])
+        try:
+            await super().__call__(receive, send)
+        finally:
+            transport = (scope.get("extensions") or {}).get("triolet.transport", {})
+            self._record.close(
+                self.app.service.metrics,
+                stalled=transport.get("stalled", False),
+                quiet=scope["path"].removeprefix(scope.get("root_path", "")) in UNGUARDED,
+            )
+
+    async def _send_response(self, send: Any, response: Any) -> None:
+        if isinstance(response, _Deferred):
+            await response.run(Responder(send, encode_headers(response.headers), self._record))
+        else:
+            self._record.status, self._record.answered = response.status_code, True
+            await super()._send_response(send, response)
+
+
+class _Lifespan(TrioASGILifespan):
+    app: "App"
+
+    async def __call__(self, receive: Any, send: Any) -> None:
+        if self.app.opening is None:
+            return await super().__call__(receive, send)
+        held: list[Any] = []
+
+        async def hold_back_shutdown(message: Any) -> None:
+            # A server that hears of the shutdown may stop before the engine has closed.
+            if message["type"].startswith("lifespan.shutdown"):
+                held.append(message)
+            else:
+                await send(message)
+
+        async with AsyncExitStack() as stack:
+            try:
+                self.app.attach(await stack.enter_async_context(self.app.opening))
+            except Exception as error:
+                # To a server, an exception here means that there is no lifespan; it would serve.
+                await receive()
+                held.append({"type": "lifespan.startup.failed", "message": str(error)})
+            else:
+                await super().__call__(receive, hold_back_shutdown)
+        for message in held:
+            await send(message)
+
+
+class App(QuartTrio):
+    asgi_http_class = _Connection
+    asgi_lifespan_class = _Lifespan
+    service: Service
+
+    def __init__(
+        self, engine: Engine | AbstractAsyncContextManager[Engine], options: ApiOptions
+    ) -> None:
+        super().__init__("triolet.app", static_folder=None, template_folder=None)
+        # Quart's timeout would cut a long stream silently. Uploads are timed as they are read.
+        self.config.update(RESPONSE_TIMEOUT=None, MAX_CONTENT_LENGTH=MAX_BODY_BYTES)
+        self.url_map.strict_slashes = self.url_map.merge_slashes = False
+        self._options = options
+        self._access = Access(options)
+        self.opening = None if isinstance(engine, Engine) else engine
+        if isinstance(engine, Engine):
+            self.attach(engine)
+
+        self.before_request(self._guard)
+        self.after_request(self._add_headers)
+        self.register_error_handler(Exception, self._refuse)
+        for path, kind in ENDPOINTS.items():
+            self.add_url_rule(path, path, partial(self._exchange, kind), methods=["POST"])
+        self.get("/v1/models")(self._models)
+        self.get("/v1/models/<path:name>")(self._model)
+        self.get("/health")(self._health)
+        self.get("/ready")(self._ready)
+        self.get("/metrics")(self._metrics)
+        self.get("/openapi.json")(self._openapi)
+
+    def attach(self, engine: Engine) -> None:
+        self.service = Service(core_of(engine), self._options)
+
+    async def _guard(self) -> Response | None:
+        current = _current_request()
+        record = _record_of(current)
+        record.label = current.headers.get("X-Request-Id")
+        if current.method == "POST" and (kind := ENDPOINTS.get(current.endpoint or "")):
+            record.id = new_id(kind.id_prefix)
+        self._access.check_origin(current)
+        if is_preflight(current):  # a browser sends no key with it
+            return self.response_class(status=204)
+        if current.path not in UNGUARDED:
+            self._access.check_key(current)
+        return None
+
+    async def _add_headers(self, response: Response) -> Response:
+        current = _current_request()
+        record = _record_of(current)
+        label = record.label if record.label and _SAFE_LABEL.fullmatch(record.label) else record.id
+        if label is not None:
+            response.headers["X-Request-Id"] = label
+        for name, value in self._access.cors_headers(current).items():
+            response.headers[name] = value
+        return response
+
+    async def _refuse(self, error: Exception) -> Response:
+        current = _current_request()
+        if isinstance(error, HTTPException):
+            message = f"{error.name}: {current.method[:16]} {current.path[:200]}"
+            failure = Failure(error.code or 500, message)
+        else:
+            failure = failure_of(error)
+        _record_of(current).failure = failure
+        endpoint = ENDPOINTS.get(current.path.rstrip("/"), Endpoint)
+        response = self._json(endpoint.error_body(failure), failure.status)
+        response.headers.update(failure_headers(failure))
+        if isinstance(error, MethodNotAllowed):
+            response.headers["Allow"] = ", ".join(sorted(error.valid_methods or ()))
+        return response
+
+    def _json(self, body: JsonObject, status: int = 200) -> Response:
+        return self.response_class(to_json(body), status, content_type="application/json")
+
+    async def _exchange(self, kind: type[Endpoint]) -> Response:
+        current = _current_request()
+        record = _record_of(current)
+        assert record.id is not None
+        endpoint = kind(self.service.core, record.id)
+        return _Deferred(Exchange(self.service, endpoint, current, record).run)
+
+    def _card(self) -> JsonObject:
+        """One object that both OpenAI's and Anthropic's clients can read."""
+        core, started = self.service.core, self.service.started
+        return {
+            "id": core.name,
+            "object": "model",
+            "created": started,
+            "owned_by": "triolet",
+            "max_model_len": core.bridge.capacity.max_model_len,
+            "type": "model",
+            "display_name": core.name,
+            "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+        }
+
+    async def _models(self) -> Response:
+        return self._json({"object": "list", "data": [self._card()], "has_more": False})
+
+    async def _model(self, name: str) -> Response:
+        if f"/{name}" != self.service.core.name:  # a folder's leading slash gets lost on the way
+            check_model(name, self.service.core)
+        return self._json(self._card())
+
+    async def _health(self) -> Response:
+        if not self.service.core.bridge.healthy:
+            message = "The engine has work and completes no step, or has ended."
+            raise Failure(503, message, code="unhealthy", cause="error")
+        return self._json({"status": "ok"})
+
+    async def _ready(self) -> Response:
+        if self.service.draining:
+            raise shutting_down()
+        return await self._health()
+
+    async def _metrics(self) -> Response:
+        body = self.service.metrics.render()
+        return self.response_class(body, content_type=metrics.CONTENT_TYPE)
+
+    async def _openapi(self) -> Response:
+        return self._json(describe())
+
+
+def _current_request() -> Request:
+    return cast(Request, cast(Any, request)._get_current_object())
+
+
+def _record_of(current: Request) -> Record:
+    return cast(Record, cast(dict[str, Any], current.scope)[_RECORD])
+
+
+def create_app(engine: Engine | AbstractAsyncContextManager[Engine], **options: Any) -> QuartTrio:
+    """The HTTP API as a Quart application, to host or to add routes to.
+
+    `engine` is an open engine, or what `open_engine` returns: the application then opens that when
+    its server starts, and closes it when the server stops. The keywords are the flags of
+    `triolet serve` that concern requests: `api_key`, `allowed_origins`, `stall_timeout`,
+    `request_timeout`, `heartbeat_interval` and `metric_prefix`.
+    """
+    return App(engine, ApiOptions(**options))

@@ -1,0 +1,132 @@
+"""OpenAI's /v1/completions."""
+
+import codecs
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import attrs
+
+from triolet.server.api.fields import JsonObject, Refused, read
+from triolet.server.api.openai import REFUSED, OpenAiDialect, SharedFields, token_text
+from triolet.server.api.translation import Order, to_json
+from triolet.server.engine.errors import invalid
+from triolet.server.engine.output import Chunk, Logprob
+from triolet.server.engine.prompts import Prompt, Text
+
+MAX_PROMPTS = 2048
+
+
+@attrs.frozen(kw_only=True)
+class CompletionBody(SharedFields):
+    prompt: str | list[Any]
+    max_tokens: int = 16
+    echo: bool = False
+    logprobs: int | None = None
+    add_special_tokens: bool = True
+
+
+class _Offsets:
+    """Where each token of one choice starts in its text, in characters."""
+
+    def __init__(self) -> None:
+        self.length = 0
+        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+
+    def advance(self, piece: bytes) -> int:
+        start = self.length
+        self.length += len(self._decoder.decode(piece))
+        return start
+
+
+class Completions(OpenAiDialect):
+    """Continue a text, a list of token ids, or several of either."""
+
+    body_type = CompletionBody
+    refused = REFUSED | {
+        "suffix": Refused("put the model's own infill tokens in the prompt"),
+        "prompt_embeds": Refused("send text or token ids"),
+    }
+    id_prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def read(self, body: JsonObject) -> Order:
+        fields = read(CompletionBody, body)
+        prompts = _prompts(fields.prompt, fields.add_special_tokens)
+        self._echoed = prompts if fields.echo else None
+        self.repeats_prompt = fields.echo
+        self._top = fields.logprobs
+        self._offsets: dict[int, _Offsets] = {}
+        scored = [fields.prompt_logprobs, fields.logprobs if fields.echo else None]
+        return self._order(
+            fields,
+            prompts,
+            max_tokens=fields.max_tokens,
+            logprobs=fields.logprobs,
+            prompt_logprobs=max((count for count in scored if count is not None), default=None),
+        )
+
+    def _plain_choice(self, index: int, text: str) -> str:
+        return f'{{"index":{index},"text":{to_json(text)},"logprobs":null,"finish_reason":null}}'
+
+    def _choice(self, index: int, chunk: Chunk, *, first: bool, whole: bool) -> JsonObject:
+        echo = self._echo(index) if first else ""
+        logprobs = None if self._top is None else self._logprobs(index, chunk, first, echo)
+        choice = {"index": index, "text": echo + chunk.text, "logprobs": logprobs}
+        choice |= self._shared_fields(chunk)
+        return choice | self._prompt_fields(index, chunk) if first else choice
+
+    def _echo(self, index: int) -> str:
+        if self._echoed is None:
+            return ""
+        if isinstance(prompt := self._echoed[index // self._n], Text):
+            return prompt.text
+        return self.core.encoder.decode(self.requests[index].prompt)
+
+    def _logprobs(self, index: int, chunk: Chunk, first: bool, echo: str) -> JsonObject:
+        vocabulary = self.core.encoder.vocabulary
+        request = self.requests[index]
+        pieces: list[bytes] = []
+        starts: list[int] = []
+        entries: list[Logprob | None] = []
+        if first:
+            self._offsets[index] = _Offsets()
+        offsets = self._offsets[index]
+        if first and self._echoed is not None:
+            pieces += map(vocabulary.piece, request.prompt)
+            entries += [None, *chunk.prompt_logprobs]  # nothing predicts the first token
+            starts += map(offsets.advance, pieces)
+            # What the tokenizer put in front, such as BOS or a space, is not in the text.
+            added = max(0, offsets.length - len(echo))
+            starts = [max(0, start - added) for start in starts]
+            offsets.length = len(echo)
+        for entry in chunk.logprobs:
+            hidden = request.sampling.skip_special_tokens and entry.token_id in vocabulary.special
+            pieces.append(entry.token_bytes)
+            entries.append(entry)
+            starts.append(offsets.advance(b"" if hidden else entry.token_bytes))
+        return {
+            "tokens": list(map(token_text, pieces)),
+            "token_logprobs": [entry and entry.logprob for entry in entries],
+            "top_logprobs": [entry and partial(self._by_text, entry) for entry in entries],
+            "text_offset": starts,
+        }
+
+    def _by_text(self, entry: Logprob) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for each in (*entry.top[: self._top], entry):
+            # Best first, so that a token which decodes alike cannot replace a likelier one.
+            top.setdefault(token_text(each.token_bytes), each.logprob)
+        return top
+
+
+def _prompts(given: str | list[Any], add_special_tokens: bool) -> Sequence[Prompt]:
+    several = isinstance(given, list) and given and isinstance(given[0], str | list)
+    prompts = given if several else [given]
+    if len(prompts) > MAX_PROMPTS:
+        raise invalid("prompt", f"may hold at most {MAX_PROMPTS} prompts")
+    for prompt in prompts:
+        # The engine would take a list of objects for chat messages.
+        if not isinstance(prompt, str | list) or (prompt and isinstance(prompt[0], dict)):
+            raise invalid("prompt", "must be text, token ids, or a list of either")
+    return [Text(p, add_special_tokens) if isinstance(p, str) else p for p in prompts]

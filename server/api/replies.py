@@ -1,0 +1,100 @@
+"""Writes a reply to an ASGI server, whole or as server-sent events."""
+
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import trio
+
+from triolet.server.api.failures import Failure
+from triolet.server.api.record import Record
+
+RETRY_AFTER = 1  # seconds
+
+Headers = list[tuple[bytes, bytes]]
+
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),  # or nginx holds the events back
+]
+
+
+def failure_headers(failure: Failure) -> dict[str, str]:
+    if failure.status == 401:
+        return {"www-authenticate": "Bearer"}
+    return {"retry-after": str(RETRY_AFTER)} if failure.status == 503 else {}
+
+
+class Responder:
+    def __init__(
+        self, send: Callable[[Any], Awaitable[None]], headers: Headers, record: Record
+    ) -> None:
+        self._send = send
+        self._headers = headers
+        self._record = record
+
+    async def send_head(self, status: int, headers: Headers) -> None:
+        self._record.status = status
+        headers = self._headers + headers
+        await self._send({"type": "http.response.start", "status": status, "headers": headers})
+
+    async def send_body(self, body: bytes, *, last: bool) -> None:
+        # Noted first: the task may be cancelled inside its last send, for having finished.
+        self._record.answered = last
+        await self._send({"type": "http.response.body", "body": body, "more_body": not last})
+
+    async def send_json(self, body: bytes, failure: Failure | None = None) -> None:
+        headers = {"content-type": "application/json", "content-length": str(len(body))}
+        if failure is not None:
+            headers |= failure_headers(failure)
+        encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
+        await self.send_head(200 if failure is None else failure.status, encoded)
+        await self.send_body(body, last=True)
+
+
+class EventStream:
+    """Frames are put without waiting, so a client that does not read holds up no generation.
+
+    What can pile up is bounded by the request's `max_tokens`, and for how long by the transport.
+    """
+
+    def __init__(self, responder: Responder) -> None:
+        self._responder = responder
+        self._waiting: list[str] = []
+        self._writer = trio.lowlevel.ParkingLot()
+        self._closed = False
+        self._last_put = trio.current_time()
+        self._beating = trio.CancelScope()
+
+    def put(self, frames: str) -> None:
+        if frames and not self._closed:
+            self._waiting.append(frames)
+            self._last_put = trio.current_time()
+            if self._writer:
+                self._writer.unpark_all()
+
+    def close(self, frames: str) -> None:
+        self.put(frames)
+        self._closed = True
+        self._beating.cancel()
+
+    async def write(self) -> None:
+        await self._responder.send_head(200, _STREAM_HEADERS)
+        last = False
+        while not last:
+            if not self._waiting:
+                await self._writer.park()
+            data, last = "".join(self._waiting).encode(), self._closed
+            self._waiting.clear()
+            await self._responder.send_body(data, last=last)
+
+    async def beat(self, heartbeat: str, interval: float) -> None:
+        """A proxy learns that its client has left only when it has something to pass on."""
+        with self._beating:
+            while True:
+                seen = self._last_put
+                await trio.sleep_until(seen + interval)
+                if self._waiting:
+                    self._last_put = trio.current_time()
+                elif self._last_put == seen:
+                    self.put(heartbeat)

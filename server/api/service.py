@@ -1,0 +1,72 @@
+"""What the requests of one application share, and the handle by which its host winds it down."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import trio
+
+from triolet.server.api.failures import Failure, overloaded, shutting_down
+from triolet.server.api.metrics import Metrics
+from triolet.server.api.options import ApiOptions
+from triolet.server.engine.core import Core
+
+MAX_PENDING_BYTES = 512 * 2**20  # of all the bodies that are arriving or waiting to be read
+REQUEST_OVERHEAD_BYTES = 32 * 2**10  # so that empty bodies are bounded too
+
+Abort = Callable[[Failure], None]
+
+
+class Service:
+    def __init__(self, core: Core, options: ApiOptions) -> None:
+        self.core = core
+        self.options = options
+        self.metrics = Metrics(core, options.metric_prefix)
+        self.started = int(time.time())
+        self.draining = False
+        self._requests: set[Abort] = set()
+        self._idle = trio.lowlevel.ParkingLot()
+        self._pending_bytes = 0
+
+    def drain(self) -> None:
+        """Fail readiness and refuse new work. Requests in progress go on."""
+        self.draining = True
+
+    async def wait_until_idle(self) -> None:
+        await trio.lowlevel.checkpoint()
+        while self._requests:
+            await self._idle.park()
+
+    def end_requests(self) -> None:
+        """Drain, and end every request in progress with an error."""
+        self.drain()
+        for abort in self._requests:
+            abort(shutting_down())
+
+    @contextmanager
+    def tracking(self, abort: Abort) -> Iterator[None]:
+        self._requests.add(abort)
+        try:
+            yield
+        finally:
+            self._requests.remove(abort)
+            if not self._requests:
+                self._idle.unpark_all()
+
+    @contextmanager
+    def body_allowance(self) -> Iterator[Callable[[int], None]]:
+        """Gives a function that reserves memory for a body until the block ends, or raises."""
+        held = 0
+
+        def reserve(size: int) -> None:
+            nonlocal held
+            if self._pending_bytes + size > MAX_PENDING_BYTES:
+                raise overloaded("The server is full: too many bodies are waiting to be read.")
+            self._pending_bytes += size
+            held += size
+
+        try:
+            reserve(REQUEST_OVERHEAD_BYTES)
+            yield reserve
+        finally:
+            self._pending_bytes -= held
