@@ -26,6 +26,7 @@ class Http1(H11Protocol):
         self._between_requests = True
         self._request_complete = False
         self._pipelined = bytearray()
+        self._has_sent_ahead = False
         self._reusable = True
 
     async def handle(self, event: Event) -> None:
@@ -61,6 +62,7 @@ class Http1(H11Protocol):
     def _hold(self, data: bytes) -> None:
         # To stop reading would hide a disconnect. So too much input is dropped, and the
         # connection closed after this response: a client that pipelines must then retry.
+        self._has_sent_ahead |= bool(data)
         if len(self._pipelined) + len(data) > _MAX_PIPELINED:
             self._reusable = False
         if self._reusable:
@@ -138,6 +140,6 @@ class Http1(H11Protocol):
         await self._close()
 
     async def _close(self) -> None:
-        quiet = self._between_requests or (self._request_complete and not self._pipelined)
+        quiet = self._between_requests or (self._request_complete and not self._has_sent_ahead)
         self._link.close(linger=not quiet)
         await self.send(Closed())

@@ -63,6 +63,7 @@ def bind(
     with contextlib.ExitStack() as stack:
         try:
             if uds is not None:
+                uds = os.fspath(uds)
                 address = Address(uds=uds, tls=secure)
                 bound = stack.enter_context(_bind_unix(uds))
             else:

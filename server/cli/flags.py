@@ -1,0 +1,61 @@
+"""Command-line flags made from attrs classes, so that each option is defined once."""
+
+import re
+import types
+import typing
+from collections.abc import Callable, Mapping
+from typing import Any, Literal, TypeVar
+
+import attrs
+import click
+
+Options = TypeVar("Options", bound=attrs.AttrsInstance)
+Command = TypeVar("Command", bound=Callable[..., Any])
+
+
+def flags_of(*classes: type[attrs.AttrsInstance]) -> Callable[[Command], Command]:
+    """Give a command one flag for each field. Get the instances back with `options_from`."""
+
+    def decorate(command: Command) -> Command:
+        for cls in reversed(classes):
+            hints = typing.get_type_hints(cls)
+            for field in reversed(attrs.fields(cls)):
+                command = _flag(field, hints[field.name])(command)
+        return command
+
+    return decorate
+
+
+def options_from(cls: type[Options], values: Mapping[str, Any]) -> Options:
+    """Build `cls` from the flags that were given. A bad value is a usage error."""
+    names = [field.name for field in attrs.fields(cls)]
+    try:
+        return cls(**{name: values[name] for name in names if values[name] is not None})
+    except ValueError as error:
+        message = re.sub(rf"^({'|'.join(names)})\b", lambda found: _name(found[0]), str(error))
+        raise _BadValue(message) from error
+
+
+class _BadValue(click.ClickException):
+    exit_code = click.UsageError.exit_code
+
+
+def _name(field_name: str) -> str:
+    return "--" + field_name.replace("_", "-")
+
+
+def _flag(field: "attrs.Attribute[Any]", hint: Any) -> Callable[[Command], Command]:
+    if typing.get_origin(hint) in (types.UnionType, typing.Union):
+        hint = next(member for member in typing.get_args(hint) if member is not types.NoneType)
+    name, help = _name(field.name), field.metadata["help"]
+    if hint is bool:
+        default = "on" if field.default else "off"
+        names = f"{name}/--no-{name[2:]}"
+        return click.option(names, default=None, help=f"{help} Default: {default}.")
+    if isinstance(field.default, int | float | str):
+        shown = f"{field.default:g}" if isinstance(field.default, float) else field.default
+        help = f"{help} Default: {shown}."
+    kind = hint if hint in (int, float) else str  # a field's converter parses anything richer
+    if typing.get_origin(hint) is Literal:
+        return click.option(name, type=click.Choice(typing.get_args(hint)), help=help)
+    return click.option(name, type=kind, help=help)

@@ -1,0 +1,127 @@
+"""`triolet serve`: the process around a server, with its signals, its log and its exit status."""
+
+import contextlib
+import logging
+import os
+import resource
+import signal
+import sys
+from collections.abc import AsyncIterator
+from typing import Any, NoReturn
+
+import attrs
+import click
+import trio
+
+from triolet.model.errors import LoadError
+from triolet.server.api.options import ApiOptions
+from triolet.server.cli.flags import flags_of, options_from
+from triolet.server.engine.engine import open_engine
+from triolet.server.engine.errors import EngineError
+from triolet.server.engine.options import EngineOptions
+from triolet.server.transport.options import HostOptions
+
+logger = logging.getLogger("triolet.serve")
+
+LAST_CHANCE = 5.0  # seconds from a second signal to an exit that waits for nothing
+
+
+@click.command()
+@click.argument("model")
+@flags_of(HostOptions, ApiOptions, EngineOptions)
+@click.option(
+    "--log-level",
+    type=click.Choice(["debug", "info", "warning", "error"], case_sensitive=False),
+    default="info",
+    help="debug explains admissions and releases; info has a line for each request. Default: info.",
+)
+def serve(model: str, log_level: str, **flags: Any) -> None:
+    """Serve MODEL, a folder or a name on the Hugging Face hub, over HTTP."""
+    process = _Process(
+        model,
+        options_from(EngineOptions, flags),
+        options_from(HostOptions, flags),
+        options_from(ApiOptions, flags),
+    )
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("triolet").setLevel(log_level.upper())
+    _raise_descriptor_limit()
+    trio.run(process.run)
+
+
+@attrs.define
+class _Process:
+    model: str
+    engine_options: EngineOptions
+    hosting: HostOptions
+    api: ApiOptions
+    _loaded: bool = False
+    _draining: trio.Event = attrs.Factory(trio.Event)
+    _work: trio.CancelScope = attrs.Factory(trio.CancelScope)
+
+    async def run(self) -> None:
+        with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._obey, signals)
+                try:
+                    with self._work:
+                        await self._serve()
+                except* (LoadError, OSError, EngineError) as group:
+                    _fail(group)
+                _exit(0)
+
+    async def _serve(self) -> None:
+        from triolet.server.serve import reserve, serve_on  # here, to keep Quart out of --help
+
+        with reserve(self.hosting) as listener:
+            options = attrs.asdict(self.engine_options, recurse=False)
+            async with open_engine(self.model, **options) as engine:
+                self._loaded = True
+                async with trio.open_nursery() as nursery:
+                    address = await nursery.start(
+                        serve_on, listener, engine, self.hosting, self.api, self._draining.wait
+                    )
+                    # On standard output and at any log level: scripts wait for this line.
+                    click.echo(f"Serving {engine.model_name} on {address.url}")
+
+    async def _obey(self, signals: AsyncIterator[int]) -> None:
+        await anext(signals)
+        if self._loaded:
+            logger.info(
+                "Draining for up to %g s; signal again to stop now", self.hosting.shutdown_timeout
+            )
+            self._draining.set()
+            await anext(signals)
+        logger.info("Stopping")
+        self._work.cancel()
+        await trio.sleep(LAST_CHANCE)
+        if self._loaded:
+            click.echo("Error: The engine did not stop, and was abandoned.", err=True)
+        _exit(int(self._loaded))
+
+
+def _fail(error: BaseException) -> NoReturn:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    # A fault in the engine is worth a traceback. A wrong name or a taken port is not.
+    level = logging.ERROR if isinstance(error, EngineError) else logging.DEBUG
+    logger.log(level, "The server failed", exc_info=error)
+    click.echo(f"Error: {' '.join(str(error).split())}", err=True)
+    _exit(1)
+
+
+def _exit(status: int) -> NoReturn:
+    """Skip the interpreter's teardown, in which a thread abandoned in native code (a frozen step,
+    a download, a tokenizer) can hang or abort the process."""
+    logging.shutdown()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)
+
+
+def _raise_descriptor_limit() -> None:
+    # The usual soft limit, 1,024, is below the number of requests that the queue holds.
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(OSError, ValueError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))

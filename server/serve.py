@@ -1,0 +1,109 @@
+"""Serving an engine over HTTP, from the first connection to the last error event."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+import attrs
+import trio
+
+from triolet.server.api.app import App
+from triolet.server.api.options import ApiOptions
+from triolet.server.engine.engine import Engine, core_of
+from triolet.server.transport.host import host
+from triolet.server.transport.listener import Address, Listener, bind
+from triolet.server.transport.options import HostOptions
+
+FAREWELL = 2.0  # seconds in which the last clients may read their error events
+
+Trigger = Callable[[], Awaitable[object]]
+
+
+async def serve(
+    engine: Engine,
+    *,
+    shutdown_trigger: Trigger = trio.sleep_forever,
+    task_status: trio.TaskStatus[Address] = trio.TASK_STATUS_IGNORED,
+    **options: Any,
+) -> None:
+    """Serve the HTTP API. The other keywords are the serving flags of `triolet serve`.
+
+    `nursery.start` returns the bound address, which has `url`, `host`, `port` and `uds`. Once
+    `shutdown_trigger` returns, new work is refused and requests in progress get `shutdown_timeout`
+    seconds. Those that remain then, or when this is cancelled, end with an error event.
+
+    Raises `OSError` if the address cannot be used, and `EngineError` if the engine ends first.
+    """
+    names = attrs.fields_dict(HostOptions).keys() & options.keys()
+    hosting = HostOptions(**{name: options.pop(name) for name in names})
+    api = ApiOptions(**options)
+    with reserve(hosting) as listener:
+        await serve_on(listener, engine, hosting, api, shutdown_trigger, task_status=task_status)
+
+
+def reserve(hosting: HostOptions) -> AbstractContextManager[Listener]:
+    return bind(
+        hosting.host,
+        hosting.port,
+        uds=hosting.uds,
+        ssl_certfile=hosting.ssl_certfile,
+        ssl_keyfile=hosting.ssl_keyfile,
+    )
+
+
+async def serve_on(
+    listener: Listener,
+    engine: Engine,
+    hosting: HostOptions,
+    api: ApiOptions,
+    shutdown_trigger: Trigger,
+    *,
+    task_status: trio.TaskStatus[Address] = trio.TASK_STATUS_IGNORED,
+) -> None:
+    """`serve`, on an address that was reserved before the model was loaded."""
+    app = App(engine, api)
+    bridge = core_of(engine).bridge
+    stop = trio.Event()
+
+    async def run_host(task_status: trio.TaskStatus[Address]) -> None:
+        # Shielded, so that it outlives a cancel for long enough to tell its clients.
+        with trio.CancelScope(shield=True):
+            await host(
+                app,
+                listener,
+                stall_timeout=api.stall_timeout,
+                until=stop.wait,
+                grace=FAREWELL,
+                task_status=task_status,
+            )
+
+    await trio.lowlevel.checkpoint()
+    listener.listen()  # here, so that a failure is not wrapped in a group
+    async with trio.open_nursery() as nursery:
+        with trio.CancelScope(shield=True):  # a cancelled start would never reach the `finally`
+            address = await nursery.start(run_host)
+        try:
+            task_status.started(address)
+            await _first_of(shutdown_trigger, bridge.ended.wait)
+            app.service.drain()
+            with trio.move_on_after(hosting.shutdown_timeout):
+                await _first_of(app.service.wait_until_idle, bridge.ended.wait)
+            if bridge.ended.is_set():
+                with trio.move_on_after(FAREWELL):  # requests report the engine's own error
+                    await app.service.wait_until_idle()
+        finally:
+            app.service.drain()
+            app.service.end_requests()
+            stop.set()
+    if bridge.ended.is_set():
+        raise bridge.closed_error()
+
+
+async def _first_of(*waits: Trigger) -> None:
+    async def finish_after(wait: Trigger) -> None:
+        await wait()
+        nursery.cancel_scope.cancel()
+
+    async with trio.open_nursery() as nursery:
+        for wait in waits:
+            nursery.start_soon(finish_after, wait)
