@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: install serve test lint
+.PHONY: install serve test soak lint
 
 install: $(VENV)/.installed
 
@@ -18,6 +18,10 @@ serve: install
 
 test: install
 	$(BIN)/pytest $(ARGS)
+
+soak: install
+	TRIOLET_SOAK_REQUESTS=100000 $(BIN)/pytest --capture=no --timeout=0 $(ARGS) tests/soak \
+		tests/server/transport/test_host.py::test_h2load_on_one_connection
 
 lint: install
 	$(BIN)/ruff check .
