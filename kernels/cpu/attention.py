@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from triolet.kernels.cpu import simd
+from triolet.kernels.cpu.attention_tiles import score_tile, value_tile
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
 from triolet.kernels.cpu.memory import allocate
 from triolet.kernels.cpu.native import address_of, as_float, pointer, shifted
@@ -18,7 +19,7 @@ from triolet.kernels.cpu.pool import Operation
 from triolet.kernels.cpu.rowwise import normalise, row_of
 from triolet.kernels.cpu.simd import LANES, load, load_before, store, store_before
 from triolet.kernels.cpu.target import TARGET
-from triolet.kernels.cpu.tiles import ELEMENT_BYTES, FLOAT16, PANEL, score_tile, value_tile
+from triolet.kernels.cpu.tiles import ELEMENT_BYTES, FLOAT16, PANEL
 from triolet.kernels.interface import BLOCK_SIZE, Attention, Layout
 
 assert BLOCK_SIZE == LANES  # a block's scores are one vector

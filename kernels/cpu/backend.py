@@ -1,6 +1,6 @@
 """The kernel interface on the CPU. A call runs at once, or joins the program being captured."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
 
@@ -9,15 +9,18 @@ from torch import Tensor
 
 from triolet.kernels.cpu import attention as paged
 from triolet.kernels.cpu import matmul, rowwise, sampling
+from triolet.kernels.cpu.embedding import embed
 from triolet.kernels.cpu.memory import Arena, allocate
 from triolet.kernels.cpu.packing import Panels, pack
 from triolet.kernels.cpu.pool import Operation, Pool, Program
+from triolet.kernels.cpu.routing import combine, route
 from triolet.kernels.interface import (
     Activation,
     Attention,
     Layout,
     Norm,
     Quantized,
+    Routing,
     SamplePlan,
     Samples,
 )
@@ -34,7 +37,10 @@ class CpuKernels:
         self._captured: list[Operation] | None = None
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Panels:
-        return pack(weight, bias, self._arena)
+        return pack([weight], bias, self._arena)
+
+    def pack_experts(self, weights: Sequence[Tensor | Quantized]) -> Panels:
+        return pack(weights, None, self._arena)
 
     def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> paged.Cache:
         return paged.new_cache(blocks, attention, dtype)
@@ -48,7 +54,7 @@ class CpuKernels:
             self._captured = None
 
     def embed(self, out: Tensor, table: Panels, tokens: Tensor, scale: float = 1.0) -> None:
-        self._launch(matmul.embed(out, table, tokens, scale))
+        self._launch(embed(out, table, tokens, scale))
 
     def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
         self._launch(rowwise.gather(out, x, rows))
@@ -57,10 +63,16 @@ class CpuKernels:
         self._launch(rowwise.norm(out, x, norm, residual))
 
     def matmul(self, out: Tensor, x: Tensor, matrix: Panels) -> None:
-        needed = x.shape[0] * matmul.arranged_row_bytes(matrix)
-        if needed > self._arranged.shape[0]:
-            self._arranged = allocate(2 * needed)  # earlier programs keep the old one alive
-        self._launch(*matmul.matmul(out, x, matrix, self._arranged))
+        self._multiply(out, x, matrix, None)
+
+    def route(self, out: Routing, scores: Tensor, renormalise: bool) -> None:
+        self._launch(*route(out, scores, renormalise))
+
+    def expert_matmul(self, out: Tensor, x: Tensor, experts: Panels, routing: Routing) -> None:
+        self._multiply(out, x, experts, routing)
+
+    def combine(self, out: Tensor, x: Tensor, routing: Routing) -> None:
+        self._launch(combine(out, x, routing))
 
     def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
         self._launch(rowwise.activate(out, x, activation))
@@ -80,6 +92,12 @@ class CpuKernels:
 
     def sample(self, out: Samples, logits: Tensor, plan: SamplePlan) -> None:
         self._launch(sampling.sample(out, logits, plan))
+
+    def _multiply(self, out: Tensor, x: Tensor, matrix: Panels, routing: Routing | None) -> None:
+        needed = out.shape[0] * matmul.arranged_row_bytes(matrix)
+        if needed > self._arranged.shape[0]:
+            self._arranged = allocate(2 * needed)  # earlier programs keep the old one alive
+        self._launch(*matmul.matmul(out, x, matrix, routing, self._arranged))
 
     def _launch(self, *operations: Operation) -> None:
         if self._captured is None:

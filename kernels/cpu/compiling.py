@@ -13,6 +13,8 @@ from typing import Any, TypeAlias, TypeVar
 import numba
 from numba import types
 
+from triolet.kernels import interface
+
 logger = logging.getLogger("triolet.kernels")
 
 Pointer: TypeAlias = Any
@@ -35,7 +37,7 @@ def inline(function: F) -> F:
 @cache
 def _cache_folder() -> str | None:
     # Numba sees a change only in the file that defines a kernel, not in the helpers it inlines.
-    sources = sorted(Path(__file__).parents[1].glob("**/*.py"))
+    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(interface.__file__)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     try:
         home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"

@@ -1,156 +1,165 @@
-"""Products with packed matrices, and lookups in them."""
+"""Products with packed matrices: first the rows are arranged as tiles, then they are multiplied.
+
+The rows fall into parts, each of which streams through a whole matrix. For a dense matrix the
+parts are blocks that fit the cache; for experts, each is the rows of one expert that has any.
+"""
 
 import numpy as np
 from torch import Tensor
 
 from triolet.kernels.cpu import simd
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
-from triolet.kernels.cpu.integer_tiles import (
-    GROUP,
-    GROUP_BYTES,
-    OFFSET,
-    ROW_GROUP_BYTES,
-    integer_tile,
-)
-from triolet.kernels.cpu.native import as_float, half_to_float, pointer, shifted
+from triolet.kernels.cpu.float_tiles import float_tile
+from triolet.kernels.cpu.integer_tiles import GROUP, ROW_GROUP_BYTES, code_offset, integer_tile
+from triolet.kernels.cpu.native import pointer, shifted
 from triolet.kernels.cpu.packing import Panels
 from triolet.kernels.cpu.pool import Operation
-from triolet.kernels.cpu.simd import LANES, load_before, store
+from triolet.kernels.cpu.rowwise import row_of
+from triolet.kernels.cpu.simd import LANES, load, load_before, store, store_before
 from triolet.kernels.cpu.target import TARGET
-from triolet.kernels.cpu.tiles import BFLOAT16, FLOAT16, INT8, PANEL, float_tile
+from triolet.kernels.cpu.tiles import INT8, PANEL
+from triolet.kernels.interface import Routing
 
 ROW_BLOCK_BYTES = 400_000  # of arranged rows, which should stay in L2 while the panels stream by
 FEWEST_BLOCK_ROWS = 48  # below this, streaming the panels again costs more than L2 misses do
 STREAM_AHEAD = 4096  # bytes to prefetch ahead when a panel is read only once
 
+# The arguments that both operations begin with.
+ARRANGED, ROW_BYTES, ROWS, PARTS, TALLEST, EXPERTS, STARTS, PAIRS, OWN = range(9)
+
 
 def arranged_row_bytes(matrix: Panels) -> int:
-    if matrix.form == INT8:
-        return -(-matrix.inputs // GROUP) * ROW_GROUP_BYTES
-    return -(-matrix.inputs // LANES) * LANES * 4
+    return matrix.groups * (ROW_GROUP_BYTES if matrix.form >= INT8 else 4 * matrix.group)
 
 
-def matmul(out: Tensor, x: Tensor, matrix: Panels, arranged: Tensor) -> list[Operation]:
-    """Two operations: arrange the rows as tiles, in `arranged`; then multiply."""
-    rows, row_bytes = x.shape[0], arranged_row_bytes(matrix)
-    integer = matrix.form == INT8
-    tiles = -(-rows // (TARGET.integer_rows if integer else TARGET.float_rows))
-    blocks = -(-rows // max(FEWEST_BLOCK_ROWS, ROW_BLOCK_BYTES // row_bytes))
-    panels, panel_bytes = matrix.data.shape
-    tiling = (arranged, row_bytes, rows, tiles)
-    arrange = compiled(_quantize_rows if integer else _arrange_rows)
-    product = (out, matrix.outputs, matrix.data, panels, panel_bytes, matrix.bias, blocks)
+def matmul(
+    out: Tensor, x: Tensor, matrix: Panels, routing: Routing | None, arranged: Tensor
+) -> list[Operation]:
+    rows, row_bytes, is_integer = out.shape[0], arranged_row_bytes(matrix), matrix.form >= INT8
+    tallest = TARGET.integer_rows if is_integer else TARGET.float_rows
+    experts, panels, panel_bytes = matrix.data.shape
+    if routing is None:
+        parts = -(-rows // max(FEWEST_BLOCK_ROWS, ROW_BLOCK_BYTES // row_bytes))
+        longest, starts, pairs = -(-rows // parts), None, None
+    else:
+        parts, longest = min(experts, rows), routing.experts.shape[0]
+        starts, pairs = routing.starts, routing.pairs
+    tiles = -(-longest // tallest)
+    common = (arranged, row_bytes, rows, parts, tallest, experts, starts, pairs)
+    source = (tiles, x, matrix.inputs, rows // x.shape[0], matrix.order, code_offset(matrix.form))
+    weights = (matrix.data, panels, panel_bytes, matrix.groups, matrix.group // LANES, matrix.bias)
     return [
-        Operation(arrange, tiles, (*tiling, x, matrix.inputs)),
-        Operation(compiled(_multiply, matrix.form), blocks * panels, (*tiling, *product), 4096),
+        Operation(
+            compiled(_arrange, is_integer), parts * tiles, common + source, 4 * matrix.inputs
+        ),
+        Operation(
+            compiled(_multiply, matrix.form),
+            parts * panels,
+            (*common, out, matrix.outputs, *weights),
+            4 * tallest * PANEL,
+        ),
     ]
 
 
 @inline
-def _tile_rows(args: Pointer, tile: int) -> tuple[int, int]:
-    """A tile's first row and its height. Heights differ by one at most."""
-    rows, tiles = args[2], args[3]
-    first = rows * tile // tiles
-    return first, rows * (tile + 1) // tiles - first
+def _part(args: Pointer, part: int) -> tuple[int, int, int]:
+    """Its expert, its first row and its number of rows."""
+    if not args[STARTS]:
+        first = args[ROWS] * part // args[PARTS]
+        return 0, first, args[ROWS] * (part + 1) // args[PARTS] - first
+    starts = pointer(args[STARTS], np.int32)
+    for expert in range(args[EXPERTS]):
+        if starts[expert] < starts[expert + 1]:
+            if part == 0:
+                return expert, int(starts[expert]), int(starts[expert + 1] - starts[expert])
+            part -= 1
+    return 0, 0, 0
 
 
-def _arrange_rows() -> Task:
-    def task(args: Pointer, tile: int, _: int) -> None:
-        first, height = _tile_rows(args, tile)
-        target, inputs = pointer(args[0] + first * args[1], np.float32), args[5]
+@inline
+def _pair_at(args: Pointer, row: int) -> int:
+    return int(pointer(args[PAIRS], np.int32)[row]) if args[PAIRS] else row
+
+
+@inline
+def _quantize_row(target: int, stride: int, x: Pointer, inputs: int, offset: int) -> None:
+    for start in range(0, inputs, GROUP):
+        low, high = load_before(x, start, inputs, 0.0), load_before(x, start + LANES, inputs, 0.0)
+        peak = simd.largest(simd.larger(simd.absolute(low), simd.absolute(high)))
+        inverse = np.float32(127) / max(peak, np.float32(1e-30))
+        low, high = simd.rounded(low * inverse), simd.rounded(high * inverse)
+        code_sum = simd.total(low + high)
+        store(pointer(target, np.int8), 0, simd.larger(low, -127.0))
+        store(pointer(target, np.int8), LANES, simd.larger(high, -127.0))
+        # Codes cannot hold a NaN, so it goes on through the scale.
+        is_nan = np.isnan(code_sum)
+        pointer(target + GROUP, np.float32)[0] = code_sum if is_nan else peak / np.float32(127)
+        pointer(target + GROUP, np.int32)[1] = 0 if is_nan else -offset * int(code_sum)
+        target += stride
+
+
+def _arrange(is_integer: bool) -> Task:
+    def task(args: Pointer, index: int, scratch: int) -> None:
+        expert, base, rows = _part(args, index // args[OWN])
+        tile, tiles = index % args[OWN], (rows + args[TALLEST] - 1) // args[TALLEST]
+        if tile >= tiles:
+            return
+        # Heights differ by one at most.
+        first = base + rows * tile // tiles
+        height = base + rows * (tile + 1) // tiles - first
+        target, inputs = args[ARRANGED] + first * args[ROW_BYTES], args[OWN + 2]
         for row in range(height):
-            x = shifted(pointer(args[4], np.float32), (first + row) * inputs)
-            for start in range(0, inputs, LANES):
-                store(target, start * height + row * LANES, load_before(x, start, inputs, 0.0))
-
-    return task
-
-
-def _quantize_rows() -> Task:
-    def task(args: Pointer, tile: int, _: int) -> None:
-        first, height = _tile_rows(args, tile)
-        inputs = args[5]
-        for row in range(height):
-            x = shifted(pointer(args[4], np.float32), (first + row) * inputs)
-            target = args[0] + first * args[1] + row * ROW_GROUP_BYTES
-            for start in range(0, inputs, GROUP):
-                low = load_before(x, start, inputs, 0.0)
-                high = load_before(x, start + LANES, inputs, 0.0)
-                peak = simd.largest(simd.larger(simd.absolute(low), simd.absolute(high)))
-                inverse = np.float32(127) / max(peak, np.float32(1e-30))
-                low, high = simd.rounded(low * inverse), simd.rounded(high * inverse)
-                code_sum = simd.total(low + high)
-                store(pointer(target, np.int8), 0, simd.larger(low, -127.0))
-                store(pointer(target, np.int8), LANES, simd.larger(high, -127.0))
-                # Codes cannot hold a NaN, so it goes on through the scale.
-                finite = code_sum == code_sum
-                pointer(target + GROUP, np.float32)[0] = (
-                    peak / np.float32(127) if finite else np.nan
-                )
-                pointer(target + GROUP, np.int32)[1] = -OFFSET * int(code_sum) if finite else 0
-                target += height * ROW_GROUP_BYTES
+            x = row_of(args[OWN + 1], _pair_at(args, first + row) // args[OWN + 3], inputs)
+            if args[OWN + 4]:
+                order = shifted(pointer(args[OWN + 4], np.int32), expert * inputs)
+                for column in range(inputs):
+                    pointer(scratch, np.float32)[column] = x[order[column]]
+                x = pointer(scratch, np.float32)
+            if is_integer:
+                own = target + row * ROW_GROUP_BYTES
+                _quantize_row(own, height * ROW_GROUP_BYTES, x, inputs, args[OWN + 5])
+            else:
+                for start in range(0, args[ROW_BYTES] // 4, LANES):
+                    vector = load_before(x, start, inputs, 0.0)
+                    store(pointer(target, np.float32), start * height + row * LANES, vector)
 
     return task
 
 
 def _multiply(form: int) -> Task:
-    unit_bytes = ROW_GROUP_BYTES if form == INT8 else 4 * LANES
+    is_integer = form >= INT8
 
     def task(args: Pointer, index: int, scratch: int) -> None:
-        row_bytes, tiles, outputs = args[1], args[3], args[5]
-        panels, panel_bytes, blocks = args[7], args[8], args[10]
-        block, column = index // panels, index % panels * PANEL
-        weights, bias = args[6] + index % panels * panel_bytes, args[9] + 4 * column
-        first_tile, end_tile = tiles * block // blocks, tiles * (block + 1) // blocks
+        out, outputs, panels, panel_bytes = args[OWN], args[OWN + 1], args[OWN + 3], args[OWN + 4]
+        groups, chunks = args[OWN + 5], args[OWN + 6]
+        expert, base, rows = _part(args, index // panels)
+        if rows == 0:
+            return
+        panel, tiles = index % panels, (rows + args[TALLEST] - 1) // args[TALLEST]
+        weights, column = args[OWN + 2] + (expert * panels + panel) * panel_bytes, panel * PANEL
+        bias = args[OWN + 7] + 4 * column
         # The tiles share the fetching of the next panel, so that memory is busy all the time.
-        count = end_tile - first_tile
-        pace = (63 + count) // count
-        ahead = weights + (STREAM_AHEAD if count == 1 else panel_bytes)
-        whole = column + PANEL <= outputs
-        for tile in range(first_tile, end_tile):
-            first, height = _tile_rows(args, tile)
-            x, out = args[0] + first * row_bytes, args[4] + 4 * (first * outputs + column)
-            target, stride = (out, 4 * outputs) if whole else (scratch, 4 * PANEL)
-            units = row_bytes // unit_bytes
-            if form == INT8:
-                integer_tile(target, stride, x, height, weights, units, bias, ahead, pace)
+        pace = (63 + tiles) // tiles
+        ahead = weights + (STREAM_AHEAD if tiles == 1 else panel_bytes)
+        is_direct = column + PANEL <= outputs and not args[PAIRS]
+        first = base
+        for tile in range(tiles):
+            height = base + rows * (tile + 1) // tiles - first
+            x = args[ARRANGED] + first * args[ROW_BYTES]
+            target = out + 4 * (first * outputs + column) if is_direct else scratch
+            stride = 4 * (outputs if is_direct else PANEL)
+            if is_integer:
+                integer_tile(form, target, stride, x, height, weights, groups, bias, ahead, pace)
             else:
-                float_tile(form, target, stride, x, height, weights, units, bias, ahead, pace)
-            ahead += panel_bytes // count
-            if not whole:
-                for row in range(height):
-                    for lane in range(outputs - column):
-                        value = pointer(scratch, np.float32)[row * PANEL + lane]
-                        pointer(out, np.float32)[row * outputs + lane] = value
-
-    return task
-
-
-def embed(out: Tensor, table: Panels, tokens: Tensor, scale: float) -> Operation:
-    arguments = (out, table.inputs, table.data, table.data.shape[1], tokens, float(scale))
-    return Operation(compiled(_embed, table.form), out.shape[0], arguments)
-
-
-def _embed(form: int) -> Task:
-    def task(args: Pointer, row: int, _: int) -> None:
-        inputs, token = args[1], pointer(args[4], np.int32)[row]
-        out = shifted(pointer(args[0], np.float32), row * inputs)
-        panel, column = args[2] + token // PANEL * args[3], token % PANEL
-        halves = pointer(panel, np.uint16)
-        for depth in range(inputs):
-            if form == INT8:
-                group = panel + depth // GROUP * GROUP_BYTES
-                stored = pointer(group, np.uint8)[
-                    (depth % GROUP // 4 * PANEL + column) * 4 + depth % 4
-                ]
-                scale = half_to_float(pointer(group + GROUP * PANEL, np.uint16)[column])
-                value = np.float32(np.int8(stored ^ OFFSET)) * scale
-            elif form == BFLOAT16:
-                value = as_float(halves[depth * PANEL + column % LANES * 2 + column // LANES] << 16)
-            elif form == FLOAT16:
-                value = half_to_float(halves[depth * PANEL + column])
-            else:
-                value = pointer(panel, np.float32)[depth * PANEL + column]
-            out[depth] = value * as_float(args[5])
+                float_tile(
+                    form, target, stride, x, height, weights, groups, chunks, bias, ahead, pace
+                )
+            for row in range(0 if is_direct else height):
+                own = row_of(out, _pair_at(args, first + row), outputs)
+                for half in (0, LANES):
+                    vector = load(pointer(scratch, np.float32), row * PANEL + half)
+                    store_before(own, column + half, outputs, vector)
+            ahead += panel_bytes // tiles
+            first += height
 
     return task

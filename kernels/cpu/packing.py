@@ -1,18 +1,29 @@
 """Lays a matrix out in panels of 32 outputs, in the order in which the tiles read it."""
 
+from collections.abc import Sequence
+
 import attrs
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from triolet.kernels.cpu.integer_tiles import GROUP, GROUP_BYTES, OFFSET
+from triolet.kernels.cpu import tiles
+from triolet.kernels.cpu.float_tiles import FP8_GAIN, HEADER_BYTES, LINE_BYTES
+from triolet.kernels.cpu.integer_tiles import GROUP, GROUP_BYTES, INT8_OFFSET
 from triolet.kernels.cpu.memory import Arena
 from triolet.kernels.cpu.simd import LANES
-from triolet.kernels.cpu.tiles import BFLOAT16, ELEMENT_BYTES, FLOAT16, FLOAT32, INT8, PANEL
+from triolet.kernels.cpu.tiles import PANEL
 from triolet.kernels.interface import Quantized
 
-FORM_OF = {torch.float32: FLOAT32, torch.float16: FLOAT16, torch.bfloat16: BFLOAT16}
-SLAB = 64 * PANEL  # outputs rearranged at a time, which bounds the temporary copies
+FORM_OF = {
+    torch.float32: tiles.FLOAT32,
+    torch.float16: tiles.FLOAT16,
+    torch.bfloat16: tiles.BFLOAT16,
+    torch.int8: tiles.SCALED_INT8,
+    torch.float8_e4m3fn: tiles.SCALED_FP8,
+    torch.uint8: tiles.SCALED_INT4,
+}
+SLAB = 32 * PANEL  # outputs rearranged at a time, which bounds the temporary copies
 
 
 @attrs.frozen
@@ -20,49 +31,65 @@ class Panels:
     form: int
     outputs: int
     inputs: int
-    data: Tensor  # bytes, [panels, bytes of a panel]
+    groups: int
+    group: int  # inputs in each, padding included
+    data: Tensor  # bytes, [experts or 1, panels, bytes of a panel]
     bias: Tensor  # float32, padded to whole panels
+    order: Tensor | None  # int32 [experts or 1, inputs]
 
 
-def pack(weight: Tensor | Quantized, bias: Tensor | None, arena: Arena) -> Panels:
-    if isinstance(weight, Quantized):
-        assert weight.group == GROUP
-        form, (outputs, inputs) = INT8, weight.codes.shape
-        panel_bytes = -(-inputs // GROUP) * GROUP_BYTES
-    else:
-        form, (outputs, inputs) = FORM_OF[weight.dtype], weight.shape
-        panel_bytes = -(-inputs // LANES) * LANES * PANEL * ELEMENT_BYTES[form]
-    data = arena.take(-(-outputs // PANEL) * panel_bytes).view(-1, panel_bytes)
-    for start in range(0, outputs, SLAB):
-        rows = slice(start, start + SLAB)
-        data[start // PANEL : (start + SLAB) // PANEL] = (
-            _integer_panels(weight.codes[rows], weight.scales[rows])
-            if isinstance(weight, Quantized)
-            else _float_panels(weight[rows])
-        )
-    bias = torch.zeros(outputs) if bias is None else bias.float()
-    return Panels(form, outputs, inputs, data, pad(bias, (0, -outputs % PANEL)))
+def pack(weights: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Arena) -> Panels:
+    first = weights[0]
+    stored = first.codes if isinstance(first, Quantized) else first
+    form, (outputs, inputs) = FORM_OF[stored.dtype], stored.shape
+    group = -(-inputs // LANES) * LANES
+    if isinstance(first, Quantized) and first.rounds_inputs:
+        form, group = tiles.INT8 if form == tiles.SCALED_INT8 else tiles.INT4, GROUP
+    elif isinstance(first, Quantized) and first.group < inputs:
+        group = first.group
+    groups = -(-inputs // group)
+    group_bytes = GROUP_BYTES.get(form) or HEADER_BYTES[form] + group * LINE_BYTES[form]
+    shape = len(weights), -(-outputs // PANEL), groups * group_bytes
+    data = arena.take(torch.Size(shape).numel()).view(shape)
+    for weight, panels in zip(weights, data, strict=True):
+        for start in range(0, outputs, SLAB):
+            parts = _group_parts(weight, slice(start, start + SLAB), form, group)
+            as_bytes = [part.flatten(2).contiguous().view(torch.uint8) for part in parts]
+            panels[start // PANEL : (start + SLAB) // PANEL] = torch.cat(as_bytes, dim=2).flatten(1)
+    bias = pad(torch.zeros(outputs) if bias is None else bias.float(), (0, -outputs % PANEL))
+    return Panels(form, outputs, inputs, groups, group, data, bias, _orders(weights, inputs))
 
 
-def _in_panels(matrix: Tensor, multiple: int) -> Tensor:
-    """Zero-padded, as [panels, 32, inputs]."""
+def _orders(weights: Sequence[Tensor | Quantized], inputs: int) -> Tensor | None:
+    orders = [weight.order if isinstance(weight, Quantized) else None for weight in weights]
+    if all(order is None for order in orders):
+        return None
+    return torch.stack([torch.arange(inputs) if order is None else order for order in orders]).int()
+
+
+def _in_groups(matrix: Tensor, group: int) -> Tensor:
+    """Zero-padded, as [panels, groups, inputs of a group, 32 outputs]."""
     outputs, inputs = matrix.shape
-    padded = pad(matrix, (0, -inputs % multiple, 0, -outputs % PANEL))
-    return padded.reshape(-1, PANEL, padded.shape[1])
+    padded = pad(matrix, (0, -inputs % group, 0, -outputs % PANEL))
+    return padded.reshape(-1, PANEL, padded.shape[1] // group, group).permute(0, 2, 3, 1)
 
 
-def _as_bytes(tensor: Tensor) -> Tensor:
-    return tensor.contiguous().view(torch.uint8)
-
-
-def _float_panels(weight: Tensor) -> Tensor:
-    panels = _in_panels(weight, LANES).transpose(1, 2)
-    if weight.dtype == torch.bfloat16:
-        panels = panels.unflatten(2, (2, LANES)).transpose(2, 3)
-    return _as_bytes(panels).flatten(1)
-
-
-def _integer_panels(codes: Tensor, scales: Tensor) -> Tensor:
-    steps = _in_panels(codes, GROUP).unflatten(2, (-1, GROUP // 4, 4)).permute(0, 2, 3, 1, 4)
-    by_group = _in_panels(scales, 1).transpose(1, 2)
-    return torch.cat([_as_bytes(steps).flatten(2) + OFFSET, _as_bytes(by_group)], dim=2).flatten(1)
+def _group_parts(weight: Tensor | Quantized, rows: slice, form: int, group: int) -> list[Tensor]:
+    """What each group holds, in order; each part is [panels, groups, ...]."""
+    if not isinstance(weight, Quantized):
+        lines = _in_groups(weight[rows], group)
+        if form == tiles.BFLOAT16:
+            lines = torch.stack([lines[..., :LANES], lines[..., LANES:]], dim=-1)
+        return [lines]
+    codes = _in_groups(weight.codes[rows].view(torch.uint8), group)
+    scales = _in_groups(weight.scales[rows], 1)
+    if form in (tiles.SCALED_INT8, tiles.SCALED_FP8):
+        return [scales.float() * (FP8_GAIN if form == tiles.SCALED_FP8 else 1), codes]
+    in_fours = codes.unflatten(2, (-1, 4)).transpose(3, 4)
+    if weight.zeros is None:
+        return [in_fours + INT8_OFFSET, scales]
+    zeros = _in_groups(weight.zeros[rows], 1)
+    nibbles = in_fours[..., :LANES, :] | in_fours[..., LANES:, :] << 4
+    return (
+        [nibbles, scales, zeros] if form == tiles.INT4 else [scales.float(), zeros.half(), nibbles]
+    )

@@ -13,16 +13,17 @@ from contextlib import contextmanager
 from typing import Any
 
 from llvmlite import ir
-from numba import types
 from numba.core import cgutils
 
-from triolet.kernels.cpu.native import F32, I32, I64, at, emit_prefetch, primitive
+from triolet.kernels.cpu.native import F32, I64, at, emit_prefetch
 from triolet.kernels.cpu.simd import LANES, emit_fma, spread
 from triolet.kernels.cpu.target import TARGET
 
 PANEL = 2 * LANES
-FLOAT32, FLOAT16, BFLOAT16, INT8 = range(4)
-ELEMENT_BYTES = (4, 2, 2, 1)
+
+# How a panel is stored. The last two are multiplied as integers, and the rest as floats.
+FLOAT32, FLOAT16, BFLOAT16, SCALED_INT8, SCALED_FP8, SCALED_INT4, INT8, INT4 = range(8)
+ELEMENT_BYTES = (4, 2, 2)
 
 
 class Tile:
@@ -110,102 +111,21 @@ def loop(builder: Any, count: Any) -> Iterator[Any]:
     latch.terminator.set_metadata("llvm.loop", node)
 
 
-def _weight_columns(tile: Tile, form: int, line: Any) -> list[Any]:
-    if form != BFLOAT16:
-        return [tile.load_floats(form, line, half * LANES * ELEMENT_BYTES[form]) for half in (0, 1)]
-    # A word holds column j in its low half and column j + 16 in its high half.
-    b, words = tile.builder, tile.load(line, I32, 4)
-    low = b.shl(words, words.type([16] * tile.width))
-    high = b.and_(words, words.type([-(1 << 16)] * tile.width))
-    return [b.bitcast(low, tile.floats), b.bitcast(high, tile.floats)]
+class Lookahead:
+    """Prefetches from `start` onwards, `pace` bytes further for each line that a tile reads."""
+
+    def __init__(self, tile: Tile, start: Any, pace: Any) -> None:
+        self._tile, self._pace = tile, pace
+        self._next = cgutils.alloca_once(tile.builder, I64)
+        tile.builder.store(start, self._next)
+
+    def lines_read(self, count: int) -> None:
+        b = self._tile.builder
+        for _ in range(count if self._tile.first == 0 else 0):  # a second pass reads them again
+            emit_prefetch(b, at(b, b.load(self._next), F32))
+            b.store(b.add(b.load(self._next), self._pace), self._next)
 
 
-@primitive
-def float_tile(form: Any, *_: Any) -> Any:
-    """out[rows][32] = bias + x @ panel. For each line read, it prefetches `pace` bytes further."""
-    line_bytes = PANEL * ELEMENT_BYTES[form.literal_value]
-
-    def emit(b: Any, _: Any, *arguments: Any) -> None:
-        out, row_bytes, x, rows, panel, chunks, bias, ahead, pace = arguments
-
-        def emit_tile(tile: Tile) -> None:
-            tile.start(bias)
-            with loop(b, chunks) as chunk, loop(b, LANES // 4) as quarter:
-                for part in range(4):
-                    step = advanced(b, I64(part), quarter, 4)
-                    depth = advanced(b, step, chunk, LANES)
-                    for line in range(line_bytes // 64 if tile.first == 0 else 0):
-                        lines = advanced(b, I64(line), depth, line_bytes // 64)
-                        emit_prefetch(b, at(b, ahead, F32, b.mul(lines, pace)))
-                    weights = advanced(b, panel, depth, line_bytes)
-                    columns = _weight_columns(tile, form.literal_value, weights)
-                    tile.accumulate(tile.chunk_of(x, chunk), step, columns)
-            tile.finish(out, row_bytes)
-
-        for_each_height(b, rows, TARGET.float_rows, emit_tile)
-
-    return types.void, emit
-
-
-@primitive
-def score_tile(form: Any, *_: Any) -> Any:
-    """out[2][rows][16] = queries @ keys, for two blocks of keys, each `[depth][16]`."""
-    line_bytes = LANES * ELEMENT_BYTES[form.literal_value]
-
-    def emit(b: Any, _: Any, *arguments: Any) -> None:
-        out, queries, rows, chunks, first_keys, second_keys, first_ahead, second_ahead = arguments
-
-        def emit_tile(tile: Tile) -> None:
-            tile.start()
-            with loop(b, chunks) as chunk, loop(b, LANES // 2) as pair:
-                for part, ahead in enumerate((first_ahead, second_ahead)):
-                    step = advanced(b, I64(part), pair, 2)
-                    offset = b.mul(advanced(b, step, chunk, LANES), I64(line_bytes))
-                    emit_prefetch(b, at(b, ahead, F32, offset))
-                    columns = [
-                        tile.load_floats(form.literal_value, keys, offset)
-                        for keys in (first_keys, second_keys)
-                    ]
-                    tile.accumulate(tile.chunk_of(queries, chunk), step, columns)
-            tile.finish(out, I64(4 * LANES), half_bytes=tile.rows * 4 * LANES)
-
-        for_each_height(b, rows, TARGET.float_rows, emit_tile)
-
-    return types.void, emit
-
-
-@primitive
-def value_tile(form: Any, *_: Any) -> Any:
-    """out[rows][32] = shares @ values over `length` positions. A block of values is `[16][32]`."""
-    half_bytes = LANES * ELEMENT_BYTES[form.literal_value]
-
-    def emit(b: Any, _: Any, *arguments: Any) -> None:
-        out, shares, rows, length, values, block_bytes, table = arguments
-        blocks = b.lshr(b.add(length, I64(LANES - 1)), I64(4))
-
-        def least(one: Any, other: Any) -> Any:
-            return b.select(b.icmp_signed("<", one, other), one, other)
-
-        def block_at(index: Any) -> Any:
-            block = b.sext(b.load(b.gep(table, [index])), I64)
-            return advanced(b, values, block, block_bytes)
-
-        def emit_tile(tile: Tile) -> None:
-            tile.start()
-            with loop(b, blocks) as index:
-                block = block_at(index)
-                ahead = block_at(least(b.add(index, I64(2)), b.sub(blocks, I64(1))))
-                # Slots past the end may hold NaN, which a share of zero would not cancel.
-                with loop(b, least(advanced(b, length, index, -LANES), I64(LANES))) as step:
-                    line = b.mul(step, I64(2 * half_bytes))
-                    emit_prefetch(b, at(b, ahead, F32, line))
-                    columns = [
-                        tile.load_floats(form.literal_value, block, b.add(line, I64(offset)))
-                        for offset in (0, half_bytes)
-                    ]
-                    tile.accumulate(tile.chunk_of(shares, index), step, columns)
-            tile.finish(out, I64(4 * PANEL))
-
-        for_each_height(b, rows, TARGET.float_rows, emit_tile)
-
-    return types.void, emit
+def constant(vector: Any, value: int) -> Any:
+    """IR: `value` in every lane of a vector like this one."""
+    return vector.type([value] * vector.type.count)

@@ -1,0 +1,86 @@
+"""Sends rows to experts, and sums what comes back."""
+
+import numpy as np
+from torch import Tensor
+
+from triolet.kernels.cpu import simd
+from triolet.kernels.cpu.compiling import Pointer, Task, compiled
+from triolet.kernels.cpu.native import pointer, shifted
+from triolet.kernels.cpu.pool import Operation
+from triolet.kernels.cpu.rowwise import row_of
+from triolet.kernels.cpu.simd import LANES, load_before, store, store_before
+from triolet.kernels.interface import Routing
+
+
+def route(out: Routing, scores: Tensor, renormalise: bool) -> list[Operation]:
+    (rows, experts), chosen = scores.shape, out.experts.shape[1]
+    choosing = (scores, experts, out.experts, out.weights, chosen, renormalise)
+    return [
+        Operation(compiled(_choose), rows, choosing, 4 * (2 * experts + LANES)),
+        Operation(compiled(_sort), 1, (out.experts, rows * chosen, out.pairs, out.starts, experts)),
+    ]
+
+
+def _choose() -> Task:
+    def task(args: Pointer, row: int, scratch: int) -> None:
+        experts, chosen = args[1], args[4]
+        scores, weights = row_of(args[0], row, experts), row_of(args[3], row, chosen)
+        best = shifted(pointer(args[2], np.int32), row * chosen)
+        taken, shares = pointer(scratch, np.int32), pointer(scratch + 4 * experts, np.float32)
+        for expert in range(experts):
+            taken[expert] = 0
+        # Even NaN scores give different experts, which the matmuls count on.
+        for rank in range(chosen):
+            leader = -1
+            for expert in range(experts):
+                if not taken[expert] and (leader < 0 or scores[expert] > scores[leader]):
+                    leader = expert
+            best[rank], taken[leader] = leader, 1
+        sums = simd.splat(0.0)
+        for start in range(0, experts, LANES):
+            vector = simd.exp(load_before(scores, start, experts, -np.inf) - scores[best[0]])
+            store(shares, start, vector)
+            sums += vector
+        kept = np.float32(0)
+        for rank in range(chosen):
+            kept += shares[best[rank]]
+        for rank in range(chosen):
+            weights[rank] = shares[best[rank]] / (kept if args[5] else simd.total(sums))
+
+    return task
+
+
+def _sort() -> Task:
+    def task(args: Pointer, _: int, __: int) -> None:
+        expert_of, count, experts = pointer(args[0], np.int32), args[1], args[4]
+        pairs, starts = pointer(args[2], np.int32), pointer(args[3], np.int32)
+        for expert in range(experts + 1):
+            starts[expert] = 0
+        for pair in range(count):
+            starts[expert_of[pair]] += 1
+        for expert in range(experts):
+            starts[expert + 1] += starts[expert]
+        # Each entry is now its expert's end; filling backwards brings it down to the start.
+        for pair in range(count - 1, -1, -1):
+            starts[expert_of[pair]] -= 1
+            pairs[starts[expert_of[pair]]] = pair
+
+    return task
+
+
+def combine(out: Tensor, x: Tensor, routing: Routing) -> Operation:
+    rows, chosen = routing.weights.shape
+    return Operation(compiled(_combine), rows, (out, x, out.shape[1], routing.weights, chosen))
+
+
+def _combine() -> Task:
+    def task(args: Pointer, row: int, _: int) -> None:
+        width, weights, chosen = args[2], pointer(args[3], np.float32), args[4]
+        for start in range(0, width, LANES):
+            sums = simd.splat(0.0)
+            for pair in range(row * chosen, (row + 1) * chosen):
+                vector = load_before(row_of(args[1], pair, width), start, width, 0.0)
+                sums = simd.fma(vector, weights[pair], sums)
+            store_before(row_of(args[0], row, width), start, width, sums)
+
+    return task

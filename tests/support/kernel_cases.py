@@ -1,0 +1,217 @@
+"""Random cases that compare any back end with the plain one, in float32 on the CPU.
+
+Outputs start as NaN, so an element that a kernel skips fails the comparison.
+"""
+
+import random
+
+import attrs
+import numpy as np
+import torch
+
+from triolet.kernels.interface import (
+    BLOCK_SIZE,
+    Attention,
+    Layout,
+    Norm,
+    Quantized,
+    Routing,
+    SamplePlan,
+    Samples,
+)
+from triolet.kernels.plain import PlainKernels
+
+PLAIN = PlainKernels(torch.device("cpu"), torch.float32)
+
+FLOAT_FORMS = ["float32", "float16", "bfloat16"]
+ROUNDING_FORMS = ["int8", "int4"]
+STORED_FORMS = ["stored-int8", "stored-fp8", "stored-int4", "stored-int4-ordered"]
+FORMS = FLOAT_FORMS + ROUNDING_FORMS + STORED_FORMS
+
+
+def poisoned(*shape):
+    return torch.full(shape, torch.nan)
+
+
+def indices(values):
+    return torch.tensor(values, dtype=torch.int32)
+
+
+def random_weight(form, outputs, inputs, group=48):
+    if form in FLOAT_FORMS:
+        return (torch.randn(outputs, inputs) / inputs**0.5).to(getattr(torch, form))
+    rounds = form in ROUNDING_FORMS
+    group = 32 if rounds else group
+    shape = outputs, -(-inputs // group)
+    scales = ((torch.rand(shape) + 0.5) / inputs**0.5).half()
+    if "int4" in form:
+        codes, zeros = (torch.randint(16, s, dtype=torch.uint8) for s in ((outputs, inputs), shape))
+        order = torch.randperm(inputs).int() if "ordered" in form else None
+        return Quantized(codes, scales / 8, group, zeros, order, rounds)
+    if "fp8" in form:
+        codes = (torch.randn(outputs, inputs) ** 5).clamp(-448, 448).to(torch.float8_e4m3fn)
+        return Quantized(codes, scales.float() / 30, group)
+    codes = torch.randint(-127 if rounds else -128, 128, (outputs, inputs), dtype=torch.int8)
+    return Quantized(codes, scales / 64, group, rounds_inputs=rounds)
+
+
+def random_inputs(rows, inputs):
+    """Rows that rounding to 8 bits leaves as they are, so that it hides no fault."""
+    codes = torch.randint(-127, 128, (rows, inputs))
+    codes[:, ::32] = 127
+    return codes * torch.rand(rows, -(-inputs // 32)).repeat_interleave(32, 1)[:, :inputs] / 64
+
+
+def agree(kernels, run, tolerance=1e-4):
+    ours, expected = run(kernels), run(PLAIN)
+    torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
+    return ours
+
+
+def check_matmul(kernels, form, rows, outputs, inputs, group=48):
+    weight, x = random_weight(form, outputs, inputs, group), random_inputs(rows, inputs)
+    bias = torch.randn(outputs) if rows % 2 else None
+
+    def run(backend, x=x):
+        out = poisoned(len(x) + 1, outputs)
+        backend.matmul(out[:-1], x, backend.pack(weight, bias))
+        assert out[-1].isnan().all(), "it wrote past its output"
+        return out[:-1]
+
+    return agree(kernels, run), run
+
+
+def check_experts(kernels, form, rows, experts=6, chosen=2, hidden=40, inner=70):
+    scores, x = torch.randn(rows, experts), random_inputs(rows, hidden)
+    scores[0] = 0  # a tie
+    middle = random_inputs(rows * chosen, inner)
+    ups = [random_weight(form, inner, hidden) for _ in range(experts)]
+    downs = [random_weight(form, hidden, inner) for _ in range(experts)]
+
+    def run(backend):
+        routing = Routing(
+            experts=indices([[-1] * chosen] * rows),
+            weights=poisoned(rows, chosen),
+            pairs=indices([-1] * (rows * chosen)),
+            starts=indices([-1] * (experts + 1)),
+        )
+        up, down = poisoned(rows * chosen, inner), poisoned(rows * chosen, hidden)
+        out = poisoned(rows, hidden)
+        backend.route(routing, scores, renormalise=bool(rows % 2))
+        backend.expert_matmul(up, x, backend.pack_experts(ups), routing)
+        backend.expert_matmul(down, middle, backend.pack_experts(downs), routing)
+        backend.combine(out, down, routing)
+        return [*attrs.astuple(routing), up, down, out]
+
+    agree(kernels, run)
+
+
+def random_attention(seed):
+    generator = random.Random(seed)
+    size, kv_heads = generator.choice([8, 24, 64, 80]), generator.choice([1, 2, 3])
+    angles = torch.randn(256, generator.choice([size // 2, size // 4]))
+    norms = [Norm(torch.rand(size) + 0.5, 1e-6) if seed % 3 == 0 else None for _ in range(2)]
+    return Attention(
+        heads=kv_heads * generator.choice([1, 3, 4, 7, 16]),
+        kv_heads=kv_heads,
+        head_size=size,
+        scale=size**-0.5,
+        rotary=torch.cat([angles.cos(), angles.sin()], dim=1) if seed % 5 else None,
+        query_norm=norms[0],
+        key_norm=norms[1],
+        window=generator.choice([None, None, 1, 7, 40]),
+        soft_cap=generator.choice([None, None, 2.0]),
+    )
+
+
+def layout_of(spans, tables):
+    """`spans` are (sequence, start, end)."""
+    rows = [(sequence, at) for sequence, start, end in spans for at in range(start, end)]
+    starts = np.cumsum([0, *map(len, tables)]).tolist()
+    return Layout(
+        positions=indices([at for _, at in rows]),
+        slots=indices(
+            [tables[s][at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for s, at in rows]
+        ),
+        table_starts=indices([starts[sequence] for sequence, _ in rows]),
+        tables=indices([block for table in tables for block in table]),
+        max_length=256,
+    )
+
+
+def check_attention(kernels, seed, kv_dtype=torch.float32, tolerance=1e-4):
+    """Ragged steps over scattered blocks that an earlier owner left full of NaN."""
+    generator = random.Random(seed)
+    attention = random_attention(seed)
+    lengths = [generator.randrange(2, 100) for _ in range(4)]
+    blocks = generator.sample(range(32), 28)
+    tables = [blocks[7 * index : 7 * index + 7] for index in range(4)]
+    cuts = [generator.choice([n - 1, generator.randrange(1, n)]) for n in lengths]
+    steps = [
+        [(index, 0, cut) for index, cut in enumerate(cuts)],
+        [(index, cuts[index], lengths[index]) for index in (2, 0, 3, 1)],
+    ]
+    width = (attention.heads + 2 * attention.kv_heads) * attention.head_size
+    inputs = [torch.randn(sum(end - start for _, start, end in step), width) for step in steps]
+
+    def run(backend):
+        cache = backend.new_cache(32, attention, kv_dtype)
+        everything = layout_of([(index, 0, 7 * BLOCK_SIZE) for index in range(4)], tables)
+        backend.rotate_and_store(poisoned(28 * BLOCK_SIZE, width), attention, everything, cache)
+        outputs = []
+        for step, given in zip(steps, inputs, strict=True):
+            qkv, layout = given.clone(), layout_of(step, tables)
+            outputs.append(poisoned(len(qkv), attention.heads * attention.head_size))
+            backend.rotate_and_store(qkv, attention, layout, cache)
+            backend.attend(outputs[-1], qkv, attention, layout, cache)
+        return outputs
+
+    agree(kernels, run, tolerance)
+
+
+def plan_of(rows, **given):
+    """A greedy plan, but for the fields given."""
+    floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0}
+    integers = {"top_k": 0, "forced": -1, "logprobs": -1, "mask_index": -1}
+    fields = {name: np.full(rows, given.get(name, v), np.float32) for name, v in floats.items()}
+    fields |= {name: np.full(rows, given.get(name, v), np.int32) for name, v in integers.items()}
+    return SamplePlan(
+        masks=np.array(given.get("masks", np.zeros((0, 0))), np.int32),
+        edit_starts=np.array(given.get("edit_starts", [0] * (rows + 1)), np.int32),
+        edit_tokens=np.array(given.get("edit_tokens", []), np.int32),
+        edit_penalties=np.array(given.get("edit_penalties", []), np.float32),
+        edit_shifts=np.array(given.get("edit_shifts", []), np.float32),
+        **fields,
+    )
+
+
+def run_sampling(kernels, logits, plan):
+    out = Samples(indices([[-7] * 6] * len(logits)), poisoned(len(logits), 6))
+    before = logits.clone()
+    kernels.sample(out, logits, plan)
+    torch.testing.assert_close(logits, before, atol=0, rtol=0, equal_nan=True)
+    return out
+
+
+def check_sampling(kernels, seed, rows=48, size=333):
+    generator = np.random.default_rng(seed)
+    edits = [generator.choice(size, generator.choice([0, 30]), replace=False) for _ in range(rows)]
+    tokens = np.concatenate(edits)
+    plan = plan_of(
+        rows,
+        temperature=generator.choice([0, 0.3, 1, 2], rows),
+        top_k=generator.choice([0, 0, 2, 40], rows),
+        top_p=generator.choice([1, 1, 0.9, 0.2], rows),
+        min_p=generator.choice([0, 0, 0.1], rows),
+        uniform=generator.random(rows),
+        forced=generator.choice([-1, -1, -1, 5], rows),
+        logprobs=5,
+        mask_index=generator.choice([-1, -1, 0, 1], rows),
+        masks=generator.integers(-(2**31), 2**31, (2, -(-size // 32))),
+        edit_starts=np.cumsum([0, *map(len, edits)]),
+        edit_tokens=tokens,
+        edit_penalties=generator.choice([1, 1.5], len(tokens)),
+        edit_shifts=generator.choice([0, 4, -np.inf], len(tokens)),
+    )
+    logits = 3 * torch.randn(rows, size)
+    agree(kernels, lambda backend: attrs.astuple(run_sampling(backend, logits, plan)))
