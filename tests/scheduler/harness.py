@@ -1,0 +1,109 @@
+"""Drives a scheduler against a fake device, and checks its invariants after every operation."""
+
+import itertools
+from collections import Counter
+
+from tests.support.fake import babble
+from triolet.scheduler.batch import PLACEHOLDER, Job, Limits
+from triolet.scheduler.scheduler import Scheduler
+
+
+def expected_reply(job, model=babble):
+    reply = []
+    while len(reply) < job.max_tokens and not job.stop_ids.intersection(reply):
+        reply.append(model(list(job.prompt), reply))
+    return reply
+
+
+class Harness:
+    """A slot holds the whole prefix it was computed from, so wrongly shared KV is noticed."""
+
+    def __init__(self, blocks=64, size=4, sequences=8, logit_rows=8, draft_rows=0, model=babble):
+        self.scheduler = Scheduler(Limits(blocks, size, sequences, logit_rows, draft_rows))
+        self.model = model
+        self.jobs, self.replies, self.endings, self.cached = {}, {}, {}, {}
+        self.scored = Counter()
+        self.rows = 0
+        self.in_flight = []
+        self._ids = itertools.count()
+        self._slots = {}
+        self._latest = {}
+
+    def add(self, prompt, max_tokens=4, **keywords):
+        job = Job(next(self._ids), tuple(prompt), max_tokens, **keywords)
+        self.scheduler.add(job)
+        self.jobs[job.id], self.replies[job.id] = job, []
+        self.check()
+        return job.id
+
+    def release(self, sequence_id):
+        self.scheduler.release(sequence_id)
+        self.endings.setdefault(sequence_id, "released")
+        self.check()
+
+    def launch(self, budget=64):
+        batch = self.scheduler.schedule(budget)
+        rows = sum(len(span.tokens) for span in batch.spans)
+        assert rows <= budget
+        assert sum(span.logit_rows for span in batch.spans) <= self.scheduler.limits.max_logit_rows
+        self.rows += rows
+        drawn = {span.sequence_id: self._run(span) for span in batch.spans}
+        self._latest = {key: tokens[-1] for key, tokens in drawn.items() if tokens}
+        self.in_flight.append((batch, [token for tokens in drawn.values() for token in tokens]))
+        self.check()
+        return batch
+
+    def _run(self, span):
+        size, job = self.scheduler.limits.block_size, self.jobs[span.sequence_id]
+        slots = [(span.blocks[at // size], at % size) for at in range(span.end)]
+        prefix = self._slots[slots[span.start - 1]] if span.start else (job.cache_salt,)
+        assert len(prefix) == span.start + 1
+        assert prefix[: len(job.prompt) + 1] == (job.cache_salt, *job.prompt[: span.start])
+        assert all(self._slots[slots[at]] == prefix[: at + 2] for at in range(span.start))
+        drawn = []
+        for slot, token in zip(slots[span.start :], span.tokens, strict=True):
+            assert self.scheduler.pool.holders(slot[0]) == 1, "a shared block is being written"
+            prefix += (self._latest[span.sequence_id] if token == PLACEHOLDER else token,)
+            self._slots[slot] = prefix
+            split = len(job.prompt) + 1
+            drawn.append(self.model(list(prefix[1:split]), list(prefix[split:])))
+        return drawn[len(drawn) - span.logit_rows :]
+
+    def commit(self):
+        batch, sampled = self.in_flight.pop(0)
+        for progress in self.scheduler.commit(batch, sampled):
+            key, first = progress.sequence_id, progress.first_row + progress.scored
+            assert key not in self.endings
+            self.replies[key] += sampled[first : first + progress.generated]
+            self.scored[key] += progress.scored
+            self.cached[key] = progress.cached_tokens
+            if progress.ending is not None:
+                self.endings[key] = progress.ending
+        self.check()
+
+    def step(self, budget=64):
+        batch = self.launch(budget)
+        self.commit()
+        return batch
+
+    def finish(self, budget=64):
+        while self.in_flight:
+            self.commit()
+        for _ in range(5000):
+            if len(self.endings) == len(self.jobs):
+                assert self.scheduler.statistics().kv_blocks_used == 0
+                return
+            assert self.step(budget).spans, "there is work, and yet nothing was scheduled"
+        raise AssertionError("it does not finish")
+
+    def check(self):
+        scheduler, pool = self.scheduler, self.scheduler.pool
+        held = Counter(block for each in scheduler.running.values() for block in each.blocks)
+        assert [pool.holders(block) for block in range(pool.total)] == [
+            held[block] for block in range(pool.total)
+        ]
+        assert sorted([*held, *pool._blank, *pool._evictable]) == list(range(pool.total))
+        assert not any(each.blocks for each in scheduler.waiting.values())
+        assert len(scheduler.running) <= scheduler.limits.max_num_seqs
+        live = sorted([*scheduler.running, *scheduler.waiting])
+        assert live == [key for key in self.jobs if key not in self.endings]

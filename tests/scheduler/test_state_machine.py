@@ -1,0 +1,77 @@
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
+
+from tests.scheduler.harness import Harness, expected_reply
+from tests.support.fake import babble
+
+POOL_TOKENS = 32
+STEMS = [[], [0, 1, 2, 0], [0, 1, 2, 0, 1, 2, 0, 1], [0, 1, 2, 0, 2, 2, 2, 2, 1, 1, 1, 1]]
+
+
+def mostly_cyclic(prompt, generated):
+    """Repeats itself, so that drafts are both accepted and rejected."""
+    noise = babble(prompt, generated)
+    return noise % 4 if noise % 5 == 0 else ((prompt + generated)[-1] + 1) % 3
+
+
+class Machine(RuleBasedStateMachine):
+    @initialize(sequences=st.integers(1, 5), draft_rows=st.sampled_from([0, 8]))
+    def start(self, sequences, draft_rows):
+        self.harness = Harness(POOL_TOKENS // 4, 4, sequences, 5, draft_rows, mostly_cyclic)
+
+    @rule(
+        stem=st.sampled_from(STEMS),
+        tail=st.lists(st.integers(0, 2), min_size=1, max_size=9),
+        max_tokens=st.integers(0, POOL_TOKENS),
+        copies=st.integers(1, 3),
+        extras=st.fixed_dictionaries(
+            {},
+            optional={
+                "stop_ids": st.just(frozenset({3})),
+                "priority": st.integers(-1, 1),
+                "cache_salt": st.just("salt"),
+                "score_prompt": st.booleans(),
+            },
+        ),
+    )
+    def add(self, stem, tail, max_tokens, copies, extras):
+        for _ in range(copies):
+            self.harness.add(stem + tail, min(max_tokens, POOL_TOKENS - len(stem + tail)), **extras)
+
+    @rule(budget=st.integers(5, 14), overlapped=st.booleans(), count=st.integers(1, 4))
+    def step(self, budget, overlapped, count):
+        for _ in range(count):
+            self.harness.launch(budget)
+            while len(self.harness.in_flight) > overlapped:
+                self.harness.commit()
+
+    @precondition(lambda self: self.harness.jobs)
+    @rule(data=st.data())
+    def cancel(self, data):
+        self.harness.release(data.draw(st.sampled_from(list(self.harness.jobs))))
+
+    @precondition(lambda self: self.harness.scheduler.running)
+    @rule(data=st.data())
+    def preempt(self, data):
+        scheduler = self.harness.scheduler
+        scheduler.preempt(data.draw(st.sampled_from(list(scheduler.running))))
+        self.harness.check()
+
+    def teardown(self):
+        if (harness := getattr(self, "harness", None)) is None:
+            return
+        harness.finish(budget=7)
+        for key, job in harness.jobs.items():
+            reply, expected = harness.replies[key], expected_reply(job, mostly_cyclic)
+            if harness.endings[key] == "released":
+                assert reply == expected[: len(reply)]
+                continue
+            assert reply == expected
+            assert harness.endings[key] == ("stop" if job.stop_ids & set(reply) else "length")
+            assert harness.scored[key] == (len(job.prompt) - 1 if job.score_prompt else 0)
+            assert harness.cached[key] < len(job.prompt)
+
+
+TestScheduler = Machine.TestCase
+TestScheduler.settings = settings(max_examples=300, stateful_step_count=40)
