@@ -32,7 +32,9 @@ class Quantized:
     scales: Tensor  # float16, bfloat16 or float32 [outputs, ceil(inputs / group)]
     group: int  # a multiple of 16, or at least the number of inputs
     zeros: Tensor | None = None  # uint8, shaped like `scales`; with four-bit codes, and only those
-    order: Tensor | None = None  # int32 [inputs]: column j of the codes multiplies x[order[j]]
+    # int32 [inputs]: column j of the codes multiplies x[order[j]]. Every index of x is there,
+    # and may repeat, so x can be narrower than `inputs`.
+    order: Tensor | None = None
     # Whether x may be rounded to 8 bits, for integer arithmetic. If so, `group` is 32, the scales
     # are float16, there is no `order`, and codes are either four bits or int8 above -128.
     rounds_inputs: bool = False

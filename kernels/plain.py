@@ -39,7 +39,10 @@ def dequantize(weight: Quantized) -> Tensor:
     groups = torch.arange(weight.codes.shape[1]) // weight.group
     codes = weight.codes.float() - (0 if weight.zeros is None else weight.zeros[:, groups])
     values = codes * weight.scales[:, groups].float()
-    return values if weight.order is None else values[:, weight.order.argsort()]
+    if weight.order is None:
+        return values
+    unordered = values.new_zeros(len(values), int(weight.order.max()) + 1)
+    return unordered.index_add_(1, weight.order, values)
 
 
 def normalise(x: Tensor, norm: Norm) -> Tensor:

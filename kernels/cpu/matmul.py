@@ -47,10 +47,14 @@ def matmul(
     tiles = -(-longest // tallest)
     common = (arranged, row_bytes, rows, parts, tallest, experts, starts, pairs)
     source = (tiles, x, matrix.inputs, rows // x.shape[0], matrix.order, code_offset(matrix.form))
+    source_width = x.shape[1]
     weights = (matrix.data, panels, panel_bytes, matrix.groups, matrix.group // LANES, matrix.bias)
     return [
         Operation(
-            compiled(_arrange, is_integer), parts * tiles, common + source, 4 * matrix.inputs
+            compiled(_arrange, is_integer),
+            parts * tiles,
+            (*common, *source, source_width),
+            4 * matrix.inputs,
         ),
         Operation(
             compiled(_multiply, matrix.form),
@@ -109,7 +113,7 @@ def _arrange(is_integer: bool) -> Task:
         height = base + rows * (tile + 1) // tiles - first
         target, inputs = args[ARRANGED] + first * args[ROW_BYTES], args[OWN + 2]
         for row in range(height):
-            x = row_of(args[OWN + 1], _pair_at(args, first + row) // args[OWN + 3], inputs)
+            x = row_of(args[OWN + 1], _pair_at(args, first + row) // args[OWN + 3], args[OWN + 6])
             if args[OWN + 4]:
                 order = shifted(pointer(args[OWN + 4], np.int32), expert * inputs)
                 for column in range(inputs):

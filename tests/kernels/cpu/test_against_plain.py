@@ -1,3 +1,4 @@
+import attrs
 import pytest
 import torch
 
@@ -97,3 +98,16 @@ def test_attention(kernels, seed):
 @pytest.mark.parametrize("seed", range(10))
 def test_sampling(kernels, seed):
     cases.check_sampling(kernels, seed)
+
+
+def test_an_order_may_repeat_inputs(kernels):
+    order = torch.cat([torch.arange(70), torch.randint(70, (26,))])[torch.randperm(96)].int()
+    weight = attrs.evolve(cases.random_weight("stored-int4", 40, 96), order=order)
+    x = torch.randn(5, 70)
+
+    def run(backend):
+        out = poisoned(5, 40)
+        backend.matmul(out, x, backend.pack(weight))
+        return out
+
+    agree(kernels, run)
