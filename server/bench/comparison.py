@@ -1,0 +1,42 @@
+"""Runs workloads on several servers in turn."""
+
+import random
+from collections.abc import Mapping, Sequence
+from itertools import product
+
+import attrs
+from tqdm import tqdm
+
+from triolet.server.bench.results import Result, summarise
+from triolet.server.bench.rounds import Round, Target
+from triolet.server.bench.workloads import WARM_UP, Workload, draw_calls
+from triolet.server.client import first_model
+
+
+@attrs.frozen(kw_only=True)
+class Comparison:
+    urls: Mapping[str, str]  # by the server's name
+    workloads: Sequence[Workload]
+    rounds: int
+    vocab_size: int
+    abort_rate: float = 0.0
+    model: str | None = None
+    api_key: str | None = None
+
+    async def run(self) -> list[Result]:
+        generator = random.Random()  # unseeded: a second run must not find its prompts cached
+        measured: dict[tuple[Workload, str], list[Round]] = {}
+        targets = {}
+        for name, given in self.urls.items():
+            url = given.rstrip("/").removesuffix("/v1")
+            model = self.model or await first_model(url, self.api_key)
+            targets[name] = Target(url, model, self.api_key)
+            await targets[name].run(draw_calls(WARM_UP, generator, self.vocab_size, 0), clients=2)
+        # The servers alternate, so that a machine whose speed drifts favours none of them.
+        turns = list(product(self.workloads, range(self.rounds), targets))
+        with tqdm(turns, unit="round", disable=None, leave=False) as bar:
+            for workload, _, name in bar:
+                calls = draw_calls(workload, generator, self.vocab_size, self.abort_rate)
+                one = await targets[name].run(calls, workload.clients)
+                measured.setdefault((workload, name), []).append(one)
+        return [summarise(name, workload, rounds) for (workload, name), rounds in measured.items()]

@@ -1,0 +1,112 @@
+"""A small HTTP/1.1 client for the commands that call a server.
+
+It is h11 on a Trio stream. httpx reads through nested async generators, which stay open when a
+stream is left early.
+"""
+
+import json
+from collections import deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+from urllib.parse import urlsplit
+
+import h11
+import trio
+
+SILENCE = 600  # seconds without a byte, after which a server counts as hung
+
+
+class ClientError(Exception):
+    """A server could not be reached, or did not do what it was asked."""
+
+
+@contextmanager
+def blamed_on(url: str) -> Iterator[None]:
+    try:
+        yield
+    except trio.TooSlowError as error:
+        raise ClientError(f"{url} said nothing for {SILENCE} s") from error
+    except (OSError, trio.BrokenResourceError, h11.ProtocolError) as error:
+        raise ClientError(f"cannot talk to {url}: {error.__cause__ or error}") from error
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise ClientError(f"{url} does not answer as OpenAI does: {error!r}") from error
+
+
+class Reply:
+    """Iterating gives the JSON of each server-sent event, up to [DONE]."""
+
+    def __init__(self, stream: trio.abc.Stream, connection: h11.Connection) -> None:
+        self._stream = stream
+        self._connection = connection
+        self._lines: deque[bytes] = deque()
+        self._unfinished = b""
+
+    async def status(self) -> int:
+        while not isinstance(event := await self._next_event(), h11.Response):
+            pass
+        return event.status_code
+
+    async def read(self) -> bytes:
+        body = bytearray()
+        while isinstance(event := await self._next_event(), h11.Data):
+            body += event.data
+        return bytes(body)
+
+    def __aiter__(self) -> "Reply":
+        return self
+
+    async def __anext__(self) -> Any:
+        while True:
+            while self._lines:
+                field, _, value = self._lines.popleft().partition(b":")
+                if field == b"data":
+                    if value.strip() == b"[DONE]":
+                        raise StopAsyncIteration
+                    return json.loads(value)
+            if not isinstance(event := await self._next_event(), h11.Data):
+                raise StopAsyncIteration
+            *lines, self._unfinished = (self._unfinished + event.data).split(b"\n")
+            self._lines += lines
+
+    async def _next_event(self) -> object:
+        while (event := self._connection.next_event()) is h11.NEED_DATA:
+            with trio.fail_after(SILENCE):
+                self._connection.receive_data(await self._stream.receive_some())
+        return event
+
+
+@asynccontextmanager
+async def open_reply(url: str, api_key: str | None, body: object = None) -> AsyncIterator[Reply]:
+    """POST `body`, or GET without one, and expect a 200. Leaving the block disconnects."""
+    with blamed_on(url):
+        parts = urlsplit(url)
+        host = parts.hostname or ""
+        stream: trio.abc.Stream
+        if parts.scheme == "https":
+            stream = await trio.open_ssl_over_tcp_stream(
+                host, parts.port or 443, https_compatible=True
+            )
+        else:
+            stream = await trio.open_tcp_stream(host, parts.port or 80)
+        async with stream:
+            data = b"" if body is None else json.dumps(body).encode()
+            headers = [("host", parts.netloc), ("connection", "close")]
+            if api_key:
+                headers.append(("authorization", f"Bearer {api_key}"))
+            if data:
+                headers += ("content-type", "application/json"), ("content-length", str(len(data)))
+            head = h11.Request(method="POST" if data else "GET", target=parts.path, headers=headers)
+            connection = h11.Connection(h11.CLIENT)
+            events = head, h11.Data(data), h11.EndOfMessage()
+            await stream.send_all(b"".join(connection.send(event) or b"" for event in events))
+            reply = Reply(stream, connection)
+            if (status := await reply.status()) != 200:
+                text = " ".join((await reply.read()).decode(errors="replace").split())
+                raise ClientError(f"{url} answered {status}: {text[:300]}")
+            yield reply
+
+
+async def first_model(base_url: str, api_key: str | None) -> str:
+    async with open_reply(f"{base_url}/v1/models", api_key) as reply:
+        return str(json.loads(await reply.read())["data"][0]["id"])

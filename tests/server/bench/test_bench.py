@@ -1,0 +1,100 @@
+import json
+import random
+from functools import partial
+from xml.etree import ElementTree
+
+import pytest
+import trio
+from click.testing import CliRunner
+
+from tests.support.fake import FakeRunner
+from tests.support.server import open_fake_server
+from triolet.scheduler.batch import FAILED
+from triolet.server.bench.results import Percentiles, summarise
+from triolet.server.bench.rounds import Round, Timing
+from triolet.server.bench.workloads import Call, Workload, draw_calls, parse_workload
+from triolet.server.cli.main import main
+
+
+async def bench(*arguments):
+    command = ["bench", "--vocab-size", "256", *map(str, arguments)]
+    return await trio.to_thread.run_sync(partial(CliRunner().invoke, main, command))
+
+
+async def test_two_servers_give_a_table_json_and_a_chart(tmp_path):
+    async with open_fake_server() as one, open_fake_server() as other:
+        result = await bench(
+            *(f"a<b={one.address.url}", f"{other.address.url}/v1/", "--rounds", 2),
+            *("-w", "prefill", "-w", "clients=3,requests=5,shared=32,input=4,output=6"),
+            *("--json", tmp_path / "all.json", "--chart", tmp_path / "all.svg"),
+        )
+        assert result.exit_code == 0, result.output
+        for server in (one, other):
+            warm_up, statistics = 2 * 8, server.engine.statistics()
+            assert statistics.generated_tokens == warm_up + 2 * (1 + 5 * 6)
+            assert statistics.cached_prompt_tokens == 2 * 4 * 32
+    figures = json.loads((tmp_path / "all.json").read_text())
+    assert [entry["completed"] for entry in figures] == [2, 2, 10, 10]
+    assert [entry["inter_token_ms"] is None for entry in figures] == [True, True, False, False]
+    for entry, line in zip(figures, result.output.splitlines()[2:], strict=True):
+        assert f"| {entry['tokens_per_second']:.1f} " in line
+    labels = [node.text for node in ElementTree.parse(tmp_path / "all.svg").iter()]
+    assert labels.count("a<b") == 2
+
+
+async def test_aborted_requests_really_disconnect():
+    async with open_fake_server(FakeRunner(step_seconds=0.002)) as server:
+        workload = "clients=10,output=400"
+        result = await bench(server.address.url, "-w", workload, "--rounds", 1, "--abort-rate", 0.3)
+        assert "3 of 10" in result.output
+        await server.settle()
+        assert await server.ended("disconnected") == 3
+
+
+async def test_a_server_that_refuses_or_fails_gives_no_figure():
+    async with open_fake_server(api_key="secret") as server:
+        refused = await bench(server.address.url, "-w", "single")
+        too_long = await bench(server.address.url, "-w", "input=5000", "--api-key", "secret")
+    gone = await bench(server.address.url)
+    failing = FakeRunner(lambda prompt, generated, key: FAILED if generated else 97)
+    async with open_fake_server(failing) as server:
+        failed = await bench(server.address.url)
+    causes = "answered 401", "answered 400", "cannot talk to", "not finite"
+    for result, cause in zip((refused, too_long, gone, failed), causes, strict=True):
+        assert (result.exit_code, len(result.output.splitlines())) == (1, 1)
+        assert cause in result.output
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["127.0.0.1:1"], "begins with http://"),
+        (["http://127.0.0.1:1", "http://127.0.0.1:1/"], "same name"),
+        (["http://127.0.0.1:1", "-w", "singel"], "'singel' is no workload"),
+        (["http://127.0.0.1:1", "-w", "clients=0"], "clients must be a whole number from 1"),
+        (["http://127.0.0.1:1", "--json", "no/such/folder.json"], "cannot create"),
+    ],
+)
+async def test_a_wrong_argument_is_named(arguments, cause):
+    result = await bench(*arguments)
+    assert result.exit_code == 2
+    assert cause in result.output
+
+
+def test_the_figures_of_known_timings():
+    whole, cut = Call([1], 3, None), Call([1], 3, 1)
+    timings = Timing(whole, (0.25, 0.5, 1.0)), Timing(cut, (2.0,))
+    rounds = [Round(seconds, timings) for seconds in (1, 6, 2)]
+    result = summarise("s", Workload("w", shared=10, input=20, output=3), rounds)
+    assert (result.tokens_per_second, result.completed, result.aborted) == (1.5, 3, 3)
+    assert result.first_token_ms == Percentiles(250, 2000, 2000)
+    assert result.inter_token_ms == Percentiles(250, 500, 500)
+    reading = summarise("s", Workload("w", shared=10, input=20, output=1), rounds)
+    assert reading.tokens_per_second == 15
+
+
+def test_a_round_shares_its_prefix_and_nothing_more():
+    calls = draw_calls(parse_workload("agents"), random.Random(0), 30_000, 0)
+    assert len({tuple(call.prompt[:512]) for call in calls}) == 1
+    assert len({tuple(call.prompt[512:]) for call in calls}) == 16
+    assert {len(call.prompt) for call in calls} == {544}
