@@ -23,6 +23,7 @@ from triolet.server.api.fields import JsonObject
 from triolet.server.api.options import ApiOptions
 from triolet.server.api.record import Record
 from triolet.server.api.replies import Responder, failure_headers
+from triolet.server.api.responses import NOT_STORED
 from triolet.server.api.routes import ENDPOINTS, UNGUARDED, describe
 from triolet.server.api.service import Service
 from triolet.server.api.translation import Endpoint, check_model, new_id, to_json
@@ -120,6 +121,7 @@ class App(QuartTrio):
         self.register_error_handler(Exception, self._refuse)
         for path, kind in ENDPOINTS.items():
             self.add_url_rule(path, path, partial(self._exchange, kind), methods=["POST"])
+        self.route("/v1/responses/<path:name>", methods=["GET", "POST", "DELETE"])(self._stored)
         self.get("/v1/models")(self._models)
         self.get("/v1/models/<path:name>")(self._model)
         self.get("/health")(self._health)
@@ -177,6 +179,9 @@ class App(QuartTrio):
         assert record.id is not None
         endpoint = kind(self.service.core, record.id)
         return _Deferred(Exchange(self.service, endpoint, current, record).run)
+
+    async def _stored(self, name: str) -> Response:
+        raise Failure(400, f"This route is not supported: {NOT_STORED}.", code="not_stored")
 
     def _card(self) -> JsonObject:
         """One object that both OpenAI's and Anthropic's clients can read."""

@@ -20,13 +20,8 @@ TEMPLATE_REFUSED = {
 }
 
 
-@attrs.frozen(kw_only=True)
-class ChatBody(SharedFields):
-    messages: list[JsonObject]
-    max_completion_tokens: int | None = None
-    max_tokens: int | None = None
-    logprobs: bool = False
-    top_logprobs: int | None = None
+@attrs.frozen(kw_only=True, slots=False)
+class TemplateFields:
     tools: list[JsonObject] | None = None
     tool_choice: str | JsonObject = "auto"
     parallel_tool_calls: bool = True
@@ -34,6 +29,28 @@ class ChatBody(SharedFields):
     chat_template_kwargs: JsonObject | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
+
+
+@attrs.frozen(kw_only=True)
+class ChatBody(TemplateFields, SharedFields):
+    messages: list[JsonObject]
+    max_completion_tokens: int | None = None
+    max_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: int | None = None
+
+
+def chat_of(messages: list[JsonObject], fields: TemplateFields) -> Chat:
+    kwargs = thinking_kwargs(fields.reasoning_effort) | (fields.chat_template_kwargs or {})
+    return Chat(
+        messages,
+        tools=fields.tools or (),
+        tool_choice=fields.tool_choice,
+        parallel_tool_calls=fields.parallel_tool_calls,
+        add_generation_prompt=fields.add_generation_prompt,
+        continue_final_message=fields.continue_final_message,
+        chat_template_kwargs=kwargs,
+    )
 
 
 def thinking_kwargs(effort: str | None) -> JsonObject:
@@ -71,16 +88,7 @@ class ChatCompletions(OpenAiDialect):
         if fields.max_completion_tokens is not None:
             max_tokens = fields.max_completion_tokens
             self.spellings["max_tokens"] = "max_completion_tokens"
-        kwargs = thinking_kwargs(fields.reasoning_effort) | (fields.chat_template_kwargs or {})
-        chat = Chat(
-            fields.messages,
-            tools=fields.tools or (),
-            tool_choice=fields.tool_choice,
-            parallel_tool_calls=fields.parallel_tool_calls,
-            add_generation_prompt=fields.add_generation_prompt,
-            continue_final_message=fields.continue_final_message,
-            chat_template_kwargs=kwargs,
-        )
+        chat = chat_of(fields.messages, fields)
         logprobs = (fields.top_logprobs or 0) if fields.logprobs else None
         return self._order(fields, [chat], max_tokens=max_tokens, logprobs=logprobs)
 

@@ -7,14 +7,22 @@ from typing import Any, get_args, get_origin
 
 import attrs
 
+from triolet.server.api.anthropic import CountTokens, Messages
 from triolet.server.api.chat import ChatCompletions
 from triolet.server.api.completions import Completions
 from triolet.server.api.fields import JsonObject, alternatives
+from triolet.server.api.responses import Responses
+from triolet.server.api.tokens import Detokenize, Tokenize
 from triolet.server.api.translation import Dialect, Endpoint
 
 ENDPOINTS: dict[str, type[Endpoint]] = {
     "/v1/chat/completions": ChatCompletions,
     "/v1/completions": Completions,
+    "/v1/responses": Responses,
+    "/v1/messages": Messages,
+    "/v1/messages/count_tokens": CountTokens,
+    "/tokenize": Tokenize,
+    "/detokenize": Detokenize,
 }
 UNGUARDED = ("/health", "/ready", "/metrics")
 

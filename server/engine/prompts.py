@@ -109,14 +109,14 @@ class PromptEncoder:
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             prompt = Chat(prompt)  # type: ignore[arg-type]
         if isinstance(prompt, Text):
-            backend = self._need_backend("prompt")
+            backend = self.need_backend("prompt")
             tokens = encode(backend, checked(prompt.text, "prompt"), prompt.add_special_tokens)
             return Encoded(tuple(tokens), "prompt")
         if isinstance(prompt, Chat):
             template = self._need_template()
             if not isinstance(prompt.messages, list | tuple) or not prompt.messages:
                 raise invalid("messages", "must be a list that is not empty")
-            if len(prompt.messages) > max_model_len:
+            if len(prompt.messages) > max(max_model_len, spare_characters // 32):
                 raise too_long(max_model_len, f"more than {max_model_len}", "messages")
             text, layout = template.render(prompt)
             checked(template.controls.reveal(text), "messages")
@@ -132,13 +132,13 @@ class PromptEncoder:
             return ""
         return str(self.backend.decode_batch([list(tokens)], skip_special_tokens=False)[0])
 
-    def _need_backend(self, param: str) -> Any:
+    def need_backend(self, param: str) -> Any:
         if self.backend is None:
             raise RequestError("This model has no tokenizer; send token ids.", param)
         return self.backend
 
     def _need_template(self) -> ChatTemplate:
-        self._need_backend("messages")
+        self.need_backend("messages")
         if self._template is None:
             raise RequestError(
                 "This model has no chat template. Send a plain prompt to /v1/completions, or "
