@@ -27,7 +27,7 @@ to_json = json.JSONEncoder(
 ).encode
 
 
-def named_event(name: str, **fields: Any) -> str:
+def named_event(name: str, /, **fields: Any) -> str:
     return f"event: {name}\ndata: {to_json({'type': name, **fields})}\n\n"
 
 

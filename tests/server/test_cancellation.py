@@ -6,7 +6,6 @@ import threading
 
 import attrs
 import pytest
-import trio
 
 from tests.support.completions import body_of, complete, finish, start
 from tests.support.fake import FakeRunner, Gate, assert_idle, babble, open_fake_engine

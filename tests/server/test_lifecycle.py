@@ -251,7 +251,7 @@ async def test_a_frozen_step_fails_health_then_every_client_and_exits_1():
             open_http1(address) as probe,
         ):
             call = await start(client, [FREEZE], stream=True)
-            while await status_of(probe, "/health") == 200:
+            while await status_of(probe, "/health") == 200:  # noqa: ASYNC110
                 await trio.sleep(0.05)
             await call.cancel()  # its release is never acknowledged
             child.process.terminate()
