@@ -74,6 +74,8 @@ class Layout:
     slots: Tensor  # [rows]: block * BLOCK_SIZE + offset, where the row's K and V go
     table_starts: Tensor  # [rows]: where its sequence's blocks begin in `tables`
     tables: Tensor  # the sequences' block tables, end to end
+    span_starts: Tensor  # each sequence's first row, and then the number of rows, once or more
+    decoding: bool = False  # every sequence has one row
     max_length: int  # a bound on positions that holds for every step
 
 
@@ -134,7 +136,7 @@ class Kernels(Protocol[MatrixT, CacheT]):
     def dtype(self) -> torch.dtype: ...
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> MatrixT:
-        """Copy an `[outputs, inputs]` host matrix into the back end's own form."""
+        """Copy an `[outputs, inputs]` matrix into the back end's own form."""
 
     def pack_experts(self, weights: Sequence[Tensor | Quantized]) -> MatrixT:
         """Likewise for `expert_matmul`: one matrix for each expert, all of one shape and form."""
@@ -144,6 +146,9 @@ class Kernels(Protocol[MatrixT, CacheT]):
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """A fast way to repeat `step`'s kernel calls. Capturing may or may not run them."""
+
+    def call(self, function: Callable[[], None]) -> None:
+        """Run torch code, such as a collective, in its turn among the kernel calls."""
 
     def embed(self, out: Tensor, table: MatrixT, tokens: Tensor, scale: float = 1.0) -> None:
         """out[r] = table[tokens[r]] * scale. A quantized table is int8 with `rounds_inputs`."""
@@ -155,7 +160,7 @@ class Kernels(Protocol[MatrixT, CacheT]):
         """out = norm(x); or, with a residual: residual += x; out = norm(residual). out may be x."""
 
     def matmul(self, out: Tensor, x: Tensor, matrix: MatrixT) -> None:
-        """out = x @ matrix.T + bias. `out` may also be float32, as logits are."""
+        """out = x @ matrix.T + bias. `out` may be float32, or some columns of a wider tensor."""
 
     def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
         """out = f(x); or, if x is twice as wide as out, f(first half) * second half."""

@@ -36,7 +36,7 @@ class PlainCache:
 
 
 def dequantize(weight: Quantized) -> Tensor:
-    groups = torch.arange(weight.codes.shape[1]) // weight.group
+    groups = torch.arange(weight.codes.shape[1], device=weight.codes.device) // weight.group
     codes = weight.codes.float() - (0 if weight.zeros is None else weight.zeros[:, groups])
     values = codes * weight.scales[:, groups].float()
     if weight.order is None:
@@ -73,6 +73,9 @@ class PlainKernels:
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
+
+    def call(self, function: Callable[[], None]) -> None:
+        function()
 
     def embed(self, out: Tensor, table: PlainMatrix, tokens: Tensor, scale: float = 1.0) -> None:
         torch.mul(table.weight[tokens], scale, out=out)

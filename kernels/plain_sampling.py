@@ -30,7 +30,9 @@ def sample(out: Samples, logits: Tensor, plan: SamplePlan) -> None:
 
 
 def _upload(array: NDArray[Any], beside: Tensor) -> Tensor:
-    return torch.from_numpy(array).to(beside.device, non_blocking=True)
+    host = torch.from_numpy(array)
+    # From pageable memory, a large copy would wait for the device.
+    return (host.pin_memory() if beside.is_cuda else host).to(beside.device, non_blocking=True)
 
 
 def _adjust(logits: Tensor, plan: SamplePlan) -> Tensor:
@@ -55,18 +57,27 @@ def _adjust(logits: Tensor, plan: SamplePlan) -> Tensor:
 
 def _draw(weights: Tensor, plan: SamplePlan) -> Tensor:
     """`weights` are probabilities, scaled so that each row's largest is 1."""
-    size = weights.shape[1]
     floor = _upload(plan.min_p, weights)[:, None]
     if plan.top_k.any() or (plan.top_p < 1).any():
-        ranked = weights.sort(dim=1, descending=True).values
-        top_k = np.where(plan.top_k > 0, np.minimum(plan.top_k, size), size).astype(np.int64)
-        kth = ranked.gather(1, _upload(top_k - 1, weights)[:, None])
-        running = torch.where(ranked >= kth, ranked, 0).cumsum(dim=1)
-        top_p = _upload(plan.top_p, weights)[:, None]
-        last = (running < top_p * running[:, -1:]).sum(dim=1, keepdim=True).clamp_(max=size - 1)
-        floor = floor.maximum(kth).maximum(torch.where(top_p < 1, ranked.gather(1, last), 0))
+        floor = floor.maximum(_threshold(weights, plan))
     weights = torch.where(weights >= floor, weights, 0)
     running = weights.cumsum(dim=1, dtype=torch.float64)
     reached = running > _upload(plan.uniform, weights)[:, None] * running[:, -1:]
     # A parallel sum may rise by a rounding error at a token of no weight; never pick that one.
     return (reached & (weights > 0)).byte().argmax(dim=1)
+
+
+def _threshold(weights: Tensor, plan: SamplePlan) -> Tensor:
+    """The least weight that top-k and top-p keep. Only top-p with no top-k needs a whole sort."""
+    size = weights.shape[1]
+    depths = np.where(
+        plan.top_k > 0, np.minimum(plan.top_k, size), np.where(plan.top_p < 1, size, 1)
+    )
+    ranked = weights.topk(int(depths.max())).values
+    kth = ranked.gather(1, _upload(depths.astype(np.int64) - 1, weights)[:, None])
+    kth = torch.where(_upload(plan.top_k, weights)[:, None] > 0, kth, 0)
+    top_p = _upload(plan.top_p, weights)[:, None]
+    kept = torch.where(weights >= kth, weights, 0).sum(dim=1, keepdim=True, dtype=torch.float64)
+    short = ranked.cumsum(dim=1, dtype=torch.float64) < top_p * kept
+    last = short.sum(dim=1, keepdim=True).clamp_(max=ranked.shape[1] - 1)
+    return kth.maximum(torch.where(top_p < 1, ranked.gather(1, last), 0))

@@ -12,6 +12,7 @@ from triolet.model.errors import LoadError, one_line
 from triolet.model.families import describe
 from triolet.model.files import read_json
 from triolet.model.options import ModelOptions
+from triolet.model.shard import check_ranks
 from triolet.model.weights import INDEX_FILE, SINGLE_FILE, shard_names
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -40,6 +41,7 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
         folder = _download(name, options.revision, _SMALL_FILES, _NoBar)
     # Before the weights, so that nobody downloads a model only to have it refused.
     architecture = describe(read_json(folder / "config.json"))
+    check_ranks(architecture, options.tensor_parallel_size)
     has_tokenizer = any((folder / file).exists() for file in _TOKENIZER_FILES)
     if options.load_format != "dummy":
         if not has_tokenizer:

@@ -7,3 +7,7 @@ class LoadError(Exception):
 
 def one_line(error: BaseException) -> str:
     return " ".join(str(error).split()) or type(error).__name__
+
+
+def unsupported(setting: str, value: object) -> LoadError:
+    return LoadError(f"{setting} {value!r:.80} in config.json is not supported")

@@ -4,12 +4,12 @@ from typing import Literal
 
 import attrs
 
-from triolet.model.fields import at_least, one_of, option
+from triolet.model.fields import at_least, one_of, option, positive
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KernelChoice = Literal["auto", "cpu", "triton", "torch"]
 LoadFormat = Literal["auto", "dummy"]
-Quantization = Literal["int8"]
+Quantization = Literal["int8", "int4"]
 Speculation = Literal["off", "ngram"]
 
 
@@ -24,6 +24,16 @@ class ModelOptions:
     )
     load_format: LoadFormat = option(
         "auto", "dummy makes up random weights, for benchmarks.", one_of(LoadFormat)
+    )
+    tensor_parallel_size: int = option(
+        1, "Split the model over this many GPUs, or processes on a CPU.", at_least(1)
+    )
+    deterministic: bool = option(
+        False, "On a GPU, give a request the same bits in any batch. A CPU always does."
+    )
+    enforce_eager: bool = option(False, "On a GPU, use no CUDA graphs.")
+    gpu_memory_utilization: float = option(
+        0.9, "The share of a GPU's memory for weights, activations and KV together.", positive(1)
     )
     max_model_len: int | None = option(
         None,
@@ -41,6 +51,7 @@ class ModelOptions:
     )
     speculative: Speculation | None = option(
         None,
-        "ngram drafts tokens from a request's own history; the output does not change.",
+        "ngram drafts tokens from a request's own history; the output does not change. "
+        "Default: ngram on a CPU, off on a GPU.",
         one_of(Speculation),
     )

@@ -1,23 +1,52 @@
-"""The table of rotary angles."""
+"""The table of rotary angles. transformers computes the frequencies of each kind of scaling."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from triolet.model.architecture import Architecture
-from triolet.model.errors import LoadError
+from triolet.model.errors import unsupported
+
+_KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
 
 
-def rotary_table(architecture: Architecture, positions: int) -> Tensor:
-    """[positions, head size]: cosines, then sines, rounded as transformers rounds them."""
-    parameters = architecture.config.rope_parameters
-    kind, size = parameters["rope_type"], architecture.head_size
+def longest_context(config: Any) -> int:
+    stated, parameters = int(config.max_position_embeddings), config.rope_parameters
+    if parameters.get("rope_type") != "yarn":
+        return stated
+    # Qwen's instructions add the scaling and leave max_position_embeddings as it was.
+    scaled = parameters["original_max_position_embeddings"] * (parameters["factor"] or 1)
+    return max(stated, int(scaled))
+
+
+def short_context(shape: Architecture) -> int | None:
+    """With LongRoPE, the length past which transformers changes every angle of a sequence."""
+    parameters = getattr(shape.config, "rope_parameters", None) or {}
+    is_long_rope = parameters.get("rope_type") == "longrope"
+    return int(parameters["original_max_position_embeddings"]) if is_long_rope else None
+
+
+def check_rotary(shape: Architecture) -> None:
+    for key in {layer.rotary_key for layer in shape.layers}:
+        rotary_table(shape, key, 1)
+
+
+def rotary_table(shape: Architecture, key: str | None, positions: int) -> Tensor | None:
+    """[positions, rotated width]: cosines, then sines, rounded as transformers rounds them."""
+    if not (width := int(shape.head_size * shape.rotated_share)):
+        return None
+    config: Any = shape.config
+    parameters = config.rope_parameters if key is None else config.rope_parameters[key]
+    if (kind := parameters["rope_type"]) not in _KINDS:
+        raise unsupported("rope_type", kind)
     if kind == "default":
-        exponents = torch.arange(0, size, 2, dtype=torch.float32) / size
+        exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
         frequencies, gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
-    elif kind in ("linear", "dynamic", "yarn", "llama3"):
-        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](architecture.config)
     else:
-        raise LoadError(f"rope_type {kind!r} in config.json is not supported")
+        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=positions, layer_type=key)
+    if 2 * len(frequencies) != width or width > shape.head_size:
+        raise ValueError(f"{2 * len(frequencies)} rotated elements do not suit the head size")
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * gain

@@ -1,90 +1,108 @@
-"""Runs a scheduler's batches on a transformer, one step deep."""
+"""Runs a scheduler's batches: inputs to the device, a step, and sampled tokens back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, partial
-from typing import Any
+from itertools import cycle
 
 import torch
+from torch import Tensor
 
-from triolet.kernels.interface import BLOCK_SIZE, Layout, Samples
+from triolet.kernels.interface import Samples
 from triolet.model.sampler import plan_sampling
-from triolet.model.step import MAX_LOGPROBS, Capacity, LogitRow, Sampled
-from triolet.model.transformer import Transformer
+from triolet.model.staging import Stager, StepShape
+from triolet.model.step import MAX_LOGPROBS, LogitRow, Sampled, StepOutOfMemory
+from triolet.model.stepper import Stepper
 from triolet.scheduler.batch import FAILED, Batch
 
 
-class ModelRunner:
-    def __init__(self, model: Transformer, caches: Sequence[Any], capacity: Capacity) -> None:
-        self.capacity = capacity
-        self._model = model
-        self._caches = caches
-        limits, rows = capacity.limits, capacity.max_num_batched_tokens
-        table_size = limits.max_num_seqs * -(-capacity.max_model_len // BLOCK_SIZE)
-        sizes = [rows, rows, rows, rows, limits.max_logit_rows, table_size]
-        self._inputs = torch.zeros(sum(sizes), dtype=torch.int32).split(sizes)
+class _HostBuffers:
+    """What one step reads from the host and writes back. They are its own until `wait` returns."""
+
+    def __init__(self, inputs: Tensor, results: Tensor, shared: bool) -> None:
+        def twin(tensor: Tensor) -> Tensor:
+            return torch.zeros(tensor.shape, dtype=tensor.dtype, pin_memory=tensor.is_cuda)
+
+        self.inputs, self.results = (inputs, results) if shared else (twin(inputs), twin(results))
         # Filled and read through NumPy: each torch call would hand the GIL to another thread.
-        self._staged = [section.numpy() for section in self._inputs]
-        shape = limits.max_logit_rows, 1 + MAX_LOGPROBS
-        self._samples = Samples(torch.zeros(shape, dtype=torch.int32), torch.zeros(shape))
-        self._tokens, self._logprobs = self._samples.tokens.numpy(), self._samples.logprobs.numpy()
-        self._forward_of = cache(self._capture_forward)
-        self._projection_of = cache(self._capture_projection)
+        self.staged, self.tokens = self.inputs.numpy(), self.results[0].numpy()
+        self.logprobs = self.results[1].view(torch.float32).numpy()
+        self._done = torch.cuda.Event() if inputs.is_cuda else None
+
+    def mark(self) -> None:
+        if self._done is not None:
+            self._done.record()
+
+    def wait(self) -> None:
+        """A fault of the device is raised from here."""
+        if self._done is not None:
+            self._done.synchronize()
+
+
+class ModelRunner:
+    def __init__(self, stepper: Stepper, buckets: Sequence[int] | None) -> None:
+        self.capacity = capacity = stepper.capacity
+        self.stepper = stepper
+        self.announce: Callable[[StepShape], None] | None = None  # to the other ranks
+        self._stager = Stager(capacity, buckets)
+        # Tokens and logprobs share a tensor, so that one copy brings both back.
+        size = 2, capacity.limits.max_logit_rows, 1 + MAX_LOGPROBS
+        self._results = stepper.inputs.new_zeros(size)
+        self._copies = capacity.overlaps or stepper.inputs.device.type != "cpu"
+        pair = [_HostBuffers(stepper.inputs, self._results, not self._copies) for _ in range(2)]
+        self._turns = cycle(pair)
         self._outputs_of = cache(self._outputs)
 
     def forward(self, batch: Batch) -> None:
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        table_starts: list[int] = []
-        logit_rows: list[int] = []
-        tables: list[int] = []
-        for span in batch.spans:
-            places, blocks = range(span.start, span.end), span.blocks
-            tokens += span.tokens
-            positions += places
-            slots += [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in places]
-            table_starts += [len(tables)] * len(places)
-            logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
-            tables += blocks
-        columns = tokens, positions, slots, table_starts, logit_rows, tables
-        for staged, values in zip(self._staged, columns, strict=True):
-            staged[: len(values)] = values
-        self._forward_of(len(tokens))()
-        if logit_rows:
-            self._projection_of(len(logit_rows))()
+        self._host = host = next(self._turns)
+        host.wait()
+        shape = self._stager.stage(batch, host.staged)
+        with self._recoverable():
+            if self._copies:
+                words = slice(shape.words)
+                self.stepper.inputs[words].copy_(host.inputs[words], non_blocking=True)
+                host.mark()
+            if self._stager.has_placeholders:
+                tokens = self.stepper.tokens(shape.rows)
+                # A row that failed is dropped at its commit; until then any token will do.
+                latest = self._results[0, :, 0][(-1 - tokens).clamp(min=0)].clamp(min=0)
+                tokens.copy_(torch.where(tokens < 0, latest, tokens))
+            if self.announce is not None:
+                self.announce(shape)
+            self.stepper.run(shape)
 
     def sample(self, rows: Sequence[LogitRow]) -> Callable[[], Sequence[Sampled]]:
-        if not rows:
-            return tuple
-        plan = plan_sampling(rows)
-        self._model.kernels.sample(*self._outputs_of(len(rows)), plan)
-        results = []
-        for index, wanted in enumerate(plan.logprobs.tolist()):
-            token = int(self._tokens[index, 0])
-            if wanted < 0 or token == FAILED:
-                results.append(Sampled(token))
-                continue
-            end = 1 + min(wanted, self.capacity.vocab_size)
-            logprob, *others = self._logprobs[index, :end].tolist()
-            top = zip(self._tokens[index, 1:end].tolist(), others, strict=True)
-            results.append(Sampled(token, logprob, tuple(top)))
-        return lambda: results
+        host, wanted = self._host, []
+        if rows:
+            plan = plan_sampling(rows)
+            wanted = plan.logprobs.tolist()
+            with self._recoverable():
+                self.stepper.model.kernels.sample(*self._outputs_of(len(rows)), plan)
+            if self._copies:
+                host.results.copy_(self._results, non_blocking=True)
+        host.mark()
+        return partial(self._read, host, wanted)
 
-    def _capture_forward(self, rows: int) -> Callable[[], None]:
-        tokens, positions, slots, table_starts, _, tables = self._inputs
-        layout = Layout(
-            positions=positions[:rows],
-            slots=slots[:rows],
-            table_starts=table_starts[:rows],
-            tables=tables,
-            max_length=self.capacity.max_model_len,
-        )
-        step = partial(self._model.forward, tokens[:rows], layout, self._caches)
-        return self._model.kernels.capture(step)
+    def _read(self, host: _HostBuffers, wanted: list[int]) -> list[Sampled]:
+        host.wait()
+        results = list(map(Sampled, host.tokens[: len(wanted), 0].tolist()))
+        for index, count in enumerate(wanted):
+            if count >= 0 and (token := results[index].token) != FAILED:
+                end = 1 + min(count, self.capacity.vocab_size)
+                logprob, *others = host.logprobs[index, :end].tolist()
+                top = zip(host.tokens[index, 1:end].tolist(), others, strict=True)
+                results[index] = Sampled(token, logprob, tuple(top))
+        return results
 
-    def _capture_projection(self, rows: int) -> Callable[[], None]:
-        return self._model.kernels.capture(partial(self._model.project, self._inputs[4][:rows]))
+    def _outputs(self, rows: int) -> tuple[Samples, Tensor]:
+        tokens, logprobs = self._results[:, :rows]
+        return Samples(tokens, logprobs.view(torch.float32)), self.stepper.model.logits[:rows]
 
-    def _outputs(self, rows: int) -> tuple[Samples, torch.Tensor]:
-        samples = Samples(self._samples.tokens[:rows], self._samples.logprobs[:rows])
-        return samples, self._model.logits[:rows]
+    @contextmanager
+    def _recoverable(self) -> Iterator[None]:
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+            if self.stepper.model.group is not None:
+                raise  # the other ranks are left inside a collective
+            raise StepOutOfMemory from error

@@ -2,23 +2,60 @@
 
 import logging
 
+import attrs
+
 from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.architecture import Architecture
 from triolet.model.errors import LoadError
 from triolet.model.options import ModelOptions
+from triolet.model.quantizing import BYTES_PER_WEIGHT
+from triolet.model.rotary import short_context
+from triolet.model.shard import Shard
 
 logger = logging.getLogger("triolet.model")
 
 GIB = 2**30
 MODEST_POOL = 2 * GIB
+GRAPH_RESERVE = GIB // 2  # graphs are captured after the pool is made, since they hold its address
 
 
 def in_gib(size: int) -> str:
     return f"{size / GIB:.2f} GiB"
 
 
+def weight_bytes(shape: Architecture, float_bytes: int, quantization: str | None) -> int:
+    """Of the whole model, as the cpu and triton kernels hold it."""
+    layers = tables = float(float_bytes)
+    if shape.format is not None:
+        layers = shape.format.bits / 8 + 6 / (shape.format.group or shape.hidden_size)
+    elif quantization is not None:
+        layers, tables = BYTES_PER_WEIGHT[quantization], BYTES_PER_WEIGHT["int8"]
+    return int(shape.layer_parameters * layers + shape.table_parameters * tables)
+
+
+def token_bytes(shard: Shard, element_bytes: int) -> int:
+    """One token's K and V on one rank."""
+    return 2 * len(shard.shape.layers) * len(shard.kv_heads) * shard.shape.head_size * element_bytes
+
+
+def default_gpu_pool(total: int, free_before: int, free_after: int, utilization: float) -> int:
+    """What is left of this engine's share, given the free memory before loading and at its peak."""
+    share = int(total * utilization) - (free_before - free_after)
+    return max(0, min(share, free_after) - GRAPH_RESERVE)
+
+
 def wanted_context(architecture: Architecture, options: ModelOptions) -> int:
     most = architecture.max_positions
+    if (short := short_context(architecture)) is not None and short < most:
+        # Cached keys cannot change their angles part of the way through a sequence.
+        if options.max_model_len is None:
+            logger.warning(
+                "The context is %d tokens, the reach of this model's short rotary factors. "
+                "A --max-model-len of up to %d gives every request the long ones.",
+                short,
+                most,
+            )
+        options = attrs.evolve(options, max_model_len=options.max_model_len or short)
     if (options.max_model_len or 0) > most:
         raise LoadError(f"--max-model-len {options.max_model_len} exceeds the model's {most}")
     return options.max_model_len or most

@@ -64,6 +64,10 @@ class Capacity:
     step_seconds: float | None = None  # keep steps about this short, by measuring them
 
 
+class StepOutOfMemory(Exception):
+    """A step did not fit. The runner is still usable, and the step's KV is not."""
+
+
 class Runner(Protocol):
     """Used by one thread, as `forward`, `sample`, `forward`, ... Holds nothing per sequence."""
 

@@ -17,7 +17,24 @@ from triolet.model.files import read_json, refuse_lfs_pointer
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_FLOAT_TYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+FLOATS = (torch.bfloat16, torch.float16, torch.float32)
+_TYPES = {
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "F32": torch.float32,
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
+
+Shape = tuple[int, ...]
+Types = tuple[torch.dtype, ...]
+
+
+def unknown_tensor(name: str) -> LoadError:
+    return LoadError(f"the checkpoint has a tensor that its config does not: {name}")
 
 
 class TensorSource(Protocol):
@@ -28,7 +45,11 @@ class TensorSource(Protocol):
     @property
     def unread(self) -> set[str]: ...
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
+    def shape_of(self, name: str) -> Shape | None: ...
+
+    def read(
+        self, name: str, shape: Shape, part: tuple[slice, ...] = (), dtypes: Types = FLOATS
+    ) -> Tensor:
         """A slice of a tensor, or all of it. It may be mapped from the file, so copy what stays."""
 
 
@@ -45,7 +66,7 @@ def shard_names(folder: Path) -> list[str]:
 @attrs.frozen
 class _Entry:
     path: Path
-    shape: tuple[int, ...]
+    shape: Shape
     dtype: str
 
 
@@ -76,17 +97,22 @@ class StoredTensors:
                     view = file.get_slice(name)
                     self._entries[name] = _Entry(path, tuple(view.get_shape()), view.get_dtype())
         self.unread = set(self._entries)
-        floats = [entry for entry in self._entries.values() if entry.dtype in _FLOAT_TYPES]
+        floats = [entry for entry in self._entries.values() if _TYPES.get(entry.dtype) in FLOATS]
         if not floats:
             raise LoadError(f"{folder} holds no bfloat16, float16 or float32 weights")
-        self.dtype = _FLOAT_TYPES[max(floats, key=lambda e: torch.Size(e.shape).numel()).dtype]
+        self.dtype = _TYPES[max(floats, key=lambda e: torch.Size(e.shape).numel()).dtype]
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
+    def shape_of(self, name: str) -> Shape | None:
+        return self._entries[name].shape if name in self._entries else None
+
+    def read(
+        self, name: str, shape: Shape, part: tuple[slice, ...] = (), dtypes: Types = FLOATS
+    ) -> Tensor:
         if (entry := self._entries.get(name)) is None:
             raise LoadError(f"the checkpoint lacks the tensor {name}")
         if entry.shape != shape:
             raise LoadError(f"{name} has shape {entry.shape}, but config.json implies {shape}")
-        if entry.dtype not in _FLOAT_TYPES:
+        if _TYPES.get(entry.dtype) not in dtypes:
             raise LoadError(f"{name} is stored as {entry.dtype}, which is not supported")
         self.unread.discard(name)
         # Opened anew each time: pages of a file that stays mapped would count as a second copy.
@@ -104,7 +130,12 @@ class DummyTensors:
         self.dtype = dtype
         self.unread: set[str] = set()
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
+    def shape_of(self, name: str) -> Shape | None:
+        return None
+
+    def read(
+        self, name: str, shape: Shape, part: tuple[slice, ...] = (), dtypes: Types = FLOATS
+    ) -> Tensor:
         if len(shape) == 1:
             return torch.full(shape, 0.0 if name.endswith("bias") else 1.0, dtype=self.dtype)[part]
         count = torch.Size(shape).numel()

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
 from functools import partial
+from itertools import groupby
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -34,7 +36,7 @@ class CpuKernels:
         self._pool = pool
         self._arena = Arena()
         self._arranged = allocate(1)
-        self._captured: list[Operation] | None = None
+        self._captured: list[Operation | Callable[[], None]] | None = None
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Panels:
         return pack([weight], bias, self._arena)
@@ -49,9 +51,25 @@ class CpuKernels:
         self._captured = []
         try:
             step()
-            return partial(self._pool.run, Program(self._captured))
+            captured = self._captured
         finally:
             self._captured = None
+        calls: list[Any] = []
+        for is_kernel, run in groupby(captured, lambda entry: isinstance(entry, Operation)):
+            entries: list[Any] = list(run)
+            calls += [partial(self._pool.run, Program(entries))] if is_kernel else entries
+
+        def replay() -> None:
+            for call in calls:
+                call()
+
+        return replay
+
+    def call(self, function: Callable[[], None]) -> None:
+        if self._captured is None:
+            function()
+        else:
+            self._captured.append(function)
 
     def embed(self, out: Tensor, table: Panels, tokens: Tensor, scale: float = 1.0) -> None:
         self._launch(embed(out, table, tokens, scale))

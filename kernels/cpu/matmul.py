@@ -59,7 +59,7 @@ def matmul(
         Operation(
             compiled(_multiply, matrix.form),
             parts * panels,
-            (*common, out, matrix.outputs, *weights),
+            (*common, out, matrix.outputs, *weights, out.stride(0)),
             4 * tallest * PANEL,
         ),
     ]
@@ -135,7 +135,7 @@ def _multiply(form: int) -> Task:
 
     def task(args: Pointer, index: int, scratch: int) -> None:
         out, outputs, panels, panel_bytes = args[OWN], args[OWN + 1], args[OWN + 3], args[OWN + 4]
-        groups, chunks = args[OWN + 5], args[OWN + 6]
+        groups, chunks, width = args[OWN + 5], args[OWN + 6], args[OWN + 8]
         expert, base, rows = _part(args, index // panels)
         if rows == 0:
             return
@@ -150,8 +150,8 @@ def _multiply(form: int) -> Task:
         for tile in range(tiles):
             height = base + rows * (tile + 1) // tiles - first
             x = args[ARRANGED] + first * args[ROW_BYTES]
-            target = out + 4 * (first * outputs + column) if is_direct else scratch
-            stride = 4 * (outputs if is_direct else PANEL)
+            target = out + 4 * (first * width + column) if is_direct else scratch
+            stride = 4 * (width if is_direct else PANEL)
             if is_integer:
                 integer_tile(form, target, stride, x, height, weights, groups, bias, ahead, pace)
             else:
@@ -159,7 +159,7 @@ def _multiply(form: int) -> Task:
                     form, target, stride, x, height, weights, groups, chunks, bias, ahead, pace
                 )
             for row in range(0 if is_direct else height):
-                own = row_of(out, _pair_at(args, first + row), outputs)
+                own = row_of(out, _pair_at(args, first + row), width)
                 for half in (0, LANES):
                     vector = load(pointer(scratch, np.float32), row * PANEL + half)
                     store_before(own, column + half, outputs, vector)

@@ -14,6 +14,8 @@ import click
 import trio
 
 from triolet.model.errors import LoadError
+from triolet.model.membership import from_torchrun
+from triolet.model.worker import follow
 from triolet.server.api.options import ApiOptions
 from triolet.server.cli.flags import flags_of, options_from
 from triolet.server.engine.engine import open_engine
@@ -46,6 +48,12 @@ def serve(model: str, log_level: str, **flags: Any) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("triolet").setLevel(log_level.upper())
     _raise_descriptor_limit()
+    try:
+        member = from_torchrun(process.engine_options.tensor_parallel_size)
+    except LoadError as error:
+        _fail(error)
+    if member is not None and member.rank > 0:
+        follow(model, process.engine_options, member)
     trio.run(process.run)
 
 

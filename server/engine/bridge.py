@@ -67,6 +67,7 @@ class Bridge:
         self._silent_ticks = 0
         self._token = trio.lowlevel.current_trio_token()
         self._statistics: Statistics
+        self._thread_scope = trio.CancelScope()
 
     @property
     def healthy(self) -> bool:
@@ -118,27 +119,34 @@ class Bridge:
         self._inbox.put(Stop())
         self._has_work.set()
 
+    def give_up(self, error: BaseException) -> None:
+        """Abandon the thread, which may never return, and end every lease with this error."""
+        if not self.ended.is_set() and self.error is None:
+            self.error = error
+            self._inbox.put(Stop())  # in case it ever thaws
+            self._thread_scope.cancel()
+
     async def run(self, open_runner: OpenRunner) -> None:
         """Run the step thread until it stops, dies or freezes; then end every lease.
 
         Shielded: a cancelled generation still waits for its acknowledgement, and the watchdog is
         what bounds that wait. Only `stop` ends this from outside.
         """
-        with trio.CancelScope(shield=True):
+        with trio.CancelScope(shield=True), self._thread_scope:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._watch, nursery.cancel_scope)
+                nursery.start_soon(self._watch)
                 try:
                     await trio.to_thread.run_sync(
                         self._thread_main,
                         open_runner,
                         thread_name="triolet-step",
-                        abandon_on_cancel=True,  # only the watchdog cancels
+                        abandon_on_cancel=True,  # only `give_up` cancels
                         limiter=trio.CapacityLimiter(1),
                     )
                 except trio.Cancelled:
                     raise
                 except BaseException as error:
-                    self.error = error
+                    self.error = self.error or error
                 nursery.cancel_scope.cancel()
         self.ended.set()
         if self.loaded.is_set():
@@ -149,7 +157,7 @@ class Bridge:
             self._end_lease(sequence_id)
         self.loaded.set()
 
-    async def _watch(self, thread_scope: trio.CancelScope) -> None:
+    async def _watch(self) -> None:
         while self._silent_ticks <= TICKS_TO_FROZEN:
             if not self._leases and not self._stopping:
                 self._has_work = trio.Event()
@@ -157,9 +165,7 @@ class Bridge:
             await trio.sleep(self._step_timeout / TICKS_TO_FROZEN)
             if self._leases or self._stopping:
                 self._silent_ticks += 1
-        self.error = TimeoutError(f"no step ended in {self._step_timeout:g} s (--step-timeout)")
-        self._inbox.put(Stop())  # in case it ever thaws
-        thread_scope.cancel()
+        self.give_up(TimeoutError(f"no step ended in {self._step_timeout:g} s (--step-timeout)"))
 
     def _thread_main(self, open_runner: OpenRunner) -> None:
         def check_stop() -> None:

@@ -1,6 +1,6 @@
 """The engine as the rest of the server sees it. `Engine` is its public face."""
 
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import TypeVar
@@ -9,6 +9,7 @@ import attrs
 import trio
 
 from triolet.model.defaults import GenerationDefaults
+from triolet.model.errors import LoadError
 from triolet.server.engine.bridge import Bridge, OpenRunner
 from triolet.server.engine.constraints import GrammarCompiler
 from triolet.server.engine.errors import EngineError, RequestError
@@ -91,12 +92,25 @@ async def open_core(
     encoder: PromptEncoder,
     defaults: GenerationDefaults,
     options: EngineOptions,
+    watch_ranks: Callable[[], Awaitable[None]] = trio.sleep_forever,
 ) -> AsyncIterator[Core]:
     bridge = Bridge(options.max_queued_requests, options.step_timeout)
     opened = False
 
+    async def watch() -> None:
+        try:
+            await watch_ranks()
+        except* Exception as group:
+            error = group.exceptions[0]
+            bridge.give_up(error if opened else LoadError(str(error)))
+
     async def supervise(body: trio.CancelScope) -> None:
-        await bridge.run(open_runner)
+        # Shielded: the thread needs the other ranks until it has stopped.
+        with trio.CancelScope(shield=True):
+            async with trio.open_nursery() as ranks:
+                ranks.start_soon(watch)
+                await bridge.run(open_runner)
+                ranks.cancel_scope.cancel()
         if bridge.error is not None:
             await trio.sleep(GRACE_AFTER_DEATH)
             body.cancel()

@@ -3,6 +3,7 @@
 import os
 from collections.abc import AsyncIterator
 from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from functools import partial
 from typing import Any
 
 import trio
@@ -14,6 +15,7 @@ from triolet.server.engine.opening import read_model
 from triolet.server.engine.options import EngineOptions
 from triolet.server.engine.output import Reply, fold
 from triolet.server.engine.prompts import Prompt
+from triolet.server.engine.ranks import join_group, run_ranks
 from triolet.server.engine.sampling import Sampling
 
 
@@ -71,11 +73,13 @@ async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIte
     name = os.fspath(model)
     # Importing and downloading cannot be interrupted, and hold nothing that needs releasing.
     parts = await trio.to_thread.run_sync(read_model, name, settings, abandon_on_cancel=True)
-    async with open_core(
-        settings.served_model_name or name,
-        parts.open_runner,
-        parts.encoder,
-        parts.defaults,
-        settings,
-    ) as core:
-        yield Engine(core)
+    with join_group(settings.tensor_parallel_size) as member:
+        async with open_core(
+            settings.served_model_name or name,
+            parts.open_runner(member),
+            parts.encoder,
+            parts.defaults,
+            settings,
+            partial(run_ranks, parts.folder, settings, member),
+        ) as core:
+            yield Engine(core)

@@ -7,7 +7,14 @@ from queue import SimpleQueue
 
 import attrs
 
-from triolet.model.step import LogitRow, Runner, Sampled, SamplerSettings, TokenMask
+from triolet.model.step import (
+    LogitRow,
+    Runner,
+    Sampled,
+    SamplerSettings,
+    StepOutOfMemory,
+    TokenMask,
+)
 from triolet.scheduler.batch import Batch, Span
 from triolet.scheduler.scheduler import Scheduler
 from triolet.server.engine.messages import Command, Release, Report, Submission, Submit, Update
@@ -16,6 +23,7 @@ from triolet.server.engine.pacing import Pacer
 logger = logging.getLogger("triolet.engine")
 
 NOT_FINITE = "No token could be chosen: the logits were not finite, or every token was forbidden."
+OUT_OF_MEMORY = "The device ran out of memory; lower --gpu-memory-utilization or --max-num-seqs."
 _ABANDONED_ROW = LogitRow(SamplerSettings(), (), 0)
 
 
@@ -37,31 +45,31 @@ class StepLoop:
         self._submissions: dict[int, Submission] = {}
         self._reports: list[Report] = []
         self._released: list[int] = []
+        self._in_flight: _Launched | None = None
 
     def run(self) -> None:
         """Step until told to stop."""
-        in_flight: _Launched | None = None
         idle = False
         while self._take_commands(wait=idle):
             batch = self._scheduler.schedule(self._pacer.budget(len(self._scheduler.running)))
             # Before the step and before any sleep, so that no acknowledgement waits for either.
             self._send_update(batch)
-            idle = in_flight is None and not self._submissions
+            idle = self._in_flight is None and not self._submissions
             began = time.perf_counter()
-            if batch.spans:
-                self._runner.forward(batch)
-            if in_flight is not None:
+            try:
+                if batch.spans:
+                    self._runner.forward(batch)
                 # Between the two halves of the next step: a grammar's mask needs this token.
-                self._commit(in_flight)
-                in_flight = None
-            if batch.spans:
-                launched = _Launched(batch, self._runner.sample(self._logit_rows(batch)))
-                if self._runner.capacity.overlaps:
-                    in_flight = launched
-                else:
-                    self._commit(launched)
-                    rows = sum([len(span.tokens) for span in batch.spans])
-                    self._pacer.observe(rows, time.perf_counter() - began)
+                self._commit()
+                if batch.spans:
+                    self._in_flight = _Launched(batch, self._runner.sample(self._logit_rows(batch)))
+            except StepOutOfMemory:
+                self._commit()
+                self._shed(batch)
+            if self._in_flight is not None and not self._runner.capacity.overlaps:
+                self._commit()
+                rows = sum([len(span.tokens) for span in batch.spans])
+                self._pacer.observe(rows, time.perf_counter() - began)
 
     def _take_commands(self, wait: bool) -> bool:
         # Only those already there: a flood of commands must not keep the next step from running.
@@ -128,7 +136,10 @@ class StepLoop:
         positions = range(span.end - span.logit_rows + 1, span.end + 1)
         return [LogitRow(submission.settings, history, at, mask_at.get(at)) for at in positions]
 
-    def _commit(self, launched: _Launched) -> None:
+    def _commit(self) -> None:
+        launched, self._in_flight = self._in_flight, None
+        if launched is None:
+            return
         results = tuple(launched.results())
         for progress in self._scheduler.commit(launched.batch, [row.token for row in results]):
             sequence_id, ending = progress.sequence_id, progress.ending
@@ -147,6 +158,15 @@ class StepLoop:
                         constraint.advance(sampled.token)
                 except Exception as failure:
                     self._fail(sequence_id, failure)
+
+    def _shed(self, batch: Batch) -> None:
+        """The step's newest sequence fails, so the same step is never tried twice."""
+        owners = [span.sequence_id for span in batch.spans if self._scheduler.owner(batch, span)]
+        logger.warning("A step of %d sequences ran out of memory.", len(owners))
+        if owners:
+            self._fail(owners.pop(), MemoryError(OUT_OF_MEMORY))
+        for sequence_id in owners:
+            self._scheduler.preempt(sequence_id)
 
     def _fail(self, sequence_id: int, error: Exception) -> None:
         self._release(sequence_id, "error")

@@ -1,10 +1,13 @@
 """Fetches a model and reads all of it but the weights, which the step thread loads."""
 
+from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import attrs
 
 from triolet.model.defaults import GenerationDefaults, read_defaults
+from triolet.model.membership import Membership
 from triolet.server.engine.bridge import OpenRunner
 from triolet.server.engine.options import EngineOptions
 from triolet.server.engine.prompts import PromptEncoder, load_tokenizer
@@ -12,7 +15,8 @@ from triolet.server.engine.prompts import PromptEncoder, load_tokenizer
 
 @attrs.frozen
 class ModelParts:
-    open_runner: OpenRunner
+    folder: Path
+    open_runner: Callable[[Membership], OpenRunner]
     encoder: PromptEncoder
     defaults: GenerationDefaults
 
@@ -27,4 +31,8 @@ def read_model(name: str, options: EngineOptions) -> ModelParts:
     if checkpoint.has_tokenizer:
         tokenizer = load_tokenizer(checkpoint.folder, options.chat_template)
     defaults = read_defaults(checkpoint.folder, tokenizer.eos_token_id if tokenizer else None)
-    return ModelParts(partial(open_runner, checkpoint, options), PromptEncoder(tokenizer), defaults)
+
+    def opener(member: Membership) -> OpenRunner:
+        return partial(open_runner, checkpoint, options, member=member)
+
+    return ModelParts(checkpoint.folder, opener, PromptEncoder(tokenizer), defaults)

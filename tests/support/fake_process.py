@@ -30,8 +30,9 @@ def _read_model(name, options):
         print("loading", flush=True)
         threading.Event().wait()
     runner = FakeRunner(_model, step_seconds=0.02, max_model_len=16384, kv_cache_tokens=65536)
+    opened = contextlib.nullcontext(runner)
     return ModelParts(
-        lambda check_stop: contextlib.nullcontext(runner), PromptEncoder(None), GenerationDefaults()
+        None, lambda member: lambda check_stop: opened, PromptEncoder(None), GenerationDefaults()
     )
 
 

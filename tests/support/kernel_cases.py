@@ -135,6 +135,8 @@ def layout_of(spans, tables):
         ),
         table_starts=indices([starts[sequence] for sequence, _ in rows]),
         tables=indices([block for table in tables for block in table]),
+        span_starts=indices(np.cumsum([0, *(end - start for _, start, end in spans), 0])),
+        decoding=len(rows) == len(spans),
         max_length=256,
     )
 

@@ -1,0 +1,82 @@
+"""Brings quantized weights into the one form that the kernels take: equal groups, in order."""
+
+import math
+from collections.abc import Sequence
+
+import attrs
+import torch
+from torch import Tensor
+
+from triolet.kernels.interface import Quantized
+
+SMALLEST_GROUP = 16
+
+
+def regroup(codes: Tensor, scales: Tensor, zeros: Tensor | None, group_of: Tensor) -> Quantized:
+    """Column j of the codes uses column `group_of[j]` of the scales and zeros."""
+    order = group_of.argsort(stable=True)
+    groups, counts = group_of[order].unique_consecutive(return_counts=True)
+    *whole, last = counts.tolist()
+    size = math.gcd(*whole) or last
+    if whole and size % SMALLEST_GROUP:
+        return _padded(codes, scales, zeros, order.split([*whole, last]), groups)
+    owners = group_of[order][::size]
+    in_order = bool((group_of.diff() >= 0).all())
+    return Quantized(
+        codes if in_order else codes[:, order],
+        scales[:, owners],
+        size,
+        None if zeros is None else zeros[:, owners],
+        None if in_order else order.int(),
+    )
+
+
+def _padded(
+    codes: Tensor, scales: Tensor, zeros: Tensor | None, runs: Sequence[Tensor], groups: Tensor
+) -> Quantized:
+    """A rank's share of reordered inputs has groups of any size. Weights of zero fill them up."""
+    size = SMALLEST_GROUP
+    # As long as the worst case, so that every expert of a layer gets the same shape.
+    length = (codes.shape[1] // size + scales.shape[1]) * size
+    order, owners = torch.full((length,), -1), torch.zeros(length // size, dtype=torch.long)
+    start = 0
+    for group, run in zip(groups, runs, strict=True):
+        order[start * size : start * size + len(run)] = run
+        owners[start:] = group
+        start += -(-len(run) // size)
+    zeros = None if zeros is None else zeros[:, owners]
+    nothing = 0 if zeros is None else zeros.repeat_interleave(size, dim=1)
+    as_bytes = torch.where(order < 0, nothing, codes.view(torch.uint8)[:, order])
+    return Quantized(
+        as_bytes.view(codes.dtype), scales[:, owners], size, zeros, order.clamp(min=0).int()
+    )
+
+
+def alike(weights: Sequence[Tensor | Quantized]) -> bool:
+    """Whether they have the same form, whatever their orders and numbers of outputs."""
+    forms = {
+        (w.codes.dtype, w.codes.shape[1], w.group) if isinstance(w, Quantized) else w.dtype
+        for w in weights
+    }
+    return len(forms) == 1
+
+
+def stack(weights: Sequence[Tensor | Quantized]) -> Tensor | Quantized | None:
+    """One matrix with the outputs of all, if they can share one."""
+    first = weights[0]
+    if len(weights) == 1:
+        return first
+    if not alike(weights):
+        return None
+    if not isinstance(first, Quantized):
+        return torch.cat([weight for weight in weights if isinstance(weight, Tensor)])
+    parts = [weight for weight in weights if isinstance(weight, Quantized)]
+    if len({None if part.order is None else tuple(part.order.tolist()) for part in parts}) > 1:
+        return None
+    zeros = [part.zeros for part in parts if part.zeros is not None]
+    return attrs.evolve(
+        first,
+        codes=torch.cat([part.codes for part in parts]),
+        scales=torch.cat([part.scales for part in parts]),
+        zeros=torch.cat(zeros) if zeros else None,
+    )
