@@ -136,7 +136,8 @@ def _triton(options: ModelOptions, device: torch.device, dtype: torch.dtype) -> 
         raise LoadError(cause) from error
     if device.type == "cpu" and not INTERPRETED:
         raise LoadError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to run on a CPU")
-    return TritonKernels(device, dtype, options.deterministic)
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    return TritonKernels(device, dtype, options.deterministic, is_hopper)
 
 
 def _refuse_deterministic(options: ModelOptions) -> None:

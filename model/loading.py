@@ -94,7 +94,7 @@ class _Loader:
         on_gpu, capacity = kernels.device.type == "cuda", self._trial_capacity()
         free_before = self._free_memory()
         weights = self._check_weights_fit(free_before)
-        if self.backend.is_triton and on_gpu:
+        if self.backend.is_triton:
             self.check_kernels(capacity)
         parameters = self._reader(kernels, capacity).read_all(self.check_stop)
         rows, logit_rows = capacity.max_num_batched_tokens, capacity.limits.max_logit_rows
@@ -110,7 +110,7 @@ class _Loader:
             buckets = () if self.options.enforce_eager else buckets_up_to(sequences)
         runner = self._runner(model, capacity, kv_dtype, buckets)
         warmup.warm_up(runner, buckets if on_gpu else None, self.check_stop)
-        if buckets and on_gpu:
+        if buckets:
             selfcheck.check_replay(runner)
         return runner
 

@@ -48,7 +48,8 @@ class Shadowed:
 
     def _run(self, operation: str, *given: Any, **named: Any) -> _Both:
         arguments = [*given, *named.values()]
-        copies = [_for_plain(argument) for argument in arguments]
+        copy_of = {id(argument): _for_plain(argument) for argument in arguments}
+        copies = [copy_of[id(argument)] for argument in arguments]  # an output may be an input
         plain = getattr(self._plain, operation)(*copies)
         ours = getattr(self._ours, operation)(
             *(each.ours if isinstance(each, _Both) else each for each in arguments)

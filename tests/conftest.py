@@ -1,7 +1,13 @@
+import os
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
 from tests.support.checkpoints import save_tiny
+
+if not Path("/dev/nvidiactl").exists():
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported
 
 settings.register_profile(
     "seeded",
@@ -17,3 +23,20 @@ settings.load_profile("seeded")
 def tiny_model(tmp_path_factory):
     """A folder with a two-layer Llama, the byte tokenizer and a 2,048-token context."""
     return save_tiny(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def ordered_dot(monkeypatch):
+    """Triton's interpreter uses BLAS, where a row's bits depend on its place in a tile."""
+    import numpy as np
+
+    def matmul(a, b, dtype=None):
+        return (a.astype(dtype)[:, :, None] * b.astype(dtype)).sum(axis=1)
+
+    monkeypatch.setattr(np, "matmul", matmul)
+
+
+@pytest.fixture
+def quick_start(monkeypatch):
+    """Shortens the check of the Triton kernels at start-up, which takes the interpreter seconds."""
+    monkeypatch.setattr("triolet.model.selfcheck.LENGTHS", (2,))

@@ -2,8 +2,8 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager
-from functools import partial
-from typing import TypeVar
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, TypeVar
 
 import attrs
 import trio
@@ -11,7 +11,6 @@ import trio
 from triolet.model.defaults import GenerationDefaults
 from triolet.model.errors import LoadError
 from triolet.server.engine.bridge import Bridge, OpenRunner
-from triolet.server.engine.constraints import GrammarCompiler
 from triolet.server.engine.errors import EngineError, RequestError
 from triolet.server.engine.generation import Admission
 from triolet.server.engine.messages import Constraint
@@ -19,6 +18,9 @@ from triolet.server.engine.options import EngineOptions
 from triolet.server.engine.prompts import Prompt, PromptEncoder
 from triolet.server.engine.request import Request, build_request
 from triolet.server.engine.sampling import Sampling
+
+if TYPE_CHECKING:
+    from triolet.server.engine.constraints import GrammarCompiler
 
 COMPILE_SECONDS = 10.0
 GRACE_AFTER_DEATH = 0.1  # seconds in which readers see the error before their tasks are cancelled
@@ -40,12 +42,18 @@ class Core:
         self.bridge = bridge
         self.encoder = encoder
         self._defaults = defaults
-        vocab_size = bridge.capacity.vocab_size
-        self._grammars = GrammarCompiler(encoder.backend, defaults.end_tokens, vocab_size)
         # Apart, so that an ordinary request never waits behind large ones or behind grammars.
         self._ordinary = trio.CapacityLimiter(4)
         self._large = trio.CapacityLimiter(2)
         self._compiling = trio.CapacityLimiter(2)
+
+    @cached_property
+    def _grammars(self) -> "GrammarCompiler":
+        # Imported late, so that the engine runs where llguidance is not installed.
+        from triolet.server.engine.constraints import GrammarCompiler
+
+        vocab_size = self.bridge.capacity.vocab_size
+        return GrammarCompiler(self.encoder.backend, self._defaults.end_tokens, vocab_size)
 
     async def prepare(self, prompt: Prompt, sampling: Sampling) -> Request:
         """Tokenize and validate. Holds nothing of the engine's, so there is nothing to release."""

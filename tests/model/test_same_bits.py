@@ -6,8 +6,12 @@ import triolet
 from tests.support.oracle import assert_same_bits, random_prompts
 
 
-@pytest.mark.parametrize("options", [{}, {"quantization": "int8"}, {"dtype": "float32"}], ids=str)
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"quantization": "int8"}, {"quantization": "int4"}, {"dtype": "float32"}],
+    ids=str,
+)
+@pytest.mark.parametrize("seed", range(4))
 async def test_company_changes_no_bit(tiny_model, options, seed):
     await assert_same_bits(tiny_model, seed=seed, **options)
 

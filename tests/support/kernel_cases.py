@@ -19,7 +19,7 @@ from triolet.kernels.interface import (
     SamplePlan,
     Samples,
 )
-from triolet.kernels.plain import PlainKernels
+from triolet.kernels.plain import PlainCache, PlainKernels
 
 PLAIN = PlainKernels(torch.device("cpu"), torch.float32)
 
@@ -64,6 +64,7 @@ def random_inputs(rows, inputs):
 
 def agree(kernels, run, tolerance=1e-4):
     ours, expected = run(kernels), run(PLAIN)
+    tolerance = max(tolerance, getattr(kernels, "tolerance", 0))
     torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
     return ours
 
@@ -153,13 +154,17 @@ def check_attention(kernels, seed, kv_dtype=torch.float32, tolerance=1e-4):
         [(index, 0, cut) for index, cut in enumerate(cuts)],
         [(index, cuts[index], lengths[index]) for index in (2, 0, 3, 1)],
     ]
+    steps.append([(index, lengths[index], lengths[index] + 1) for index in range(4)])
     width = (attention.heads + 2 * attention.kv_heads) * attention.head_size
     inputs = [torch.randn(sum(end - start for _, start, end in step), width) for step in steps]
 
     def run(backend):
         cache = backend.new_cache(32, attention, kv_dtype)
-        everything = layout_of([(index, 0, 7 * BLOCK_SIZE) for index in range(4)], tables)
-        backend.rotate_and_store(poisoned(28 * BLOCK_SIZE, width), attention, everything, cache)
+        if isinstance(cache, PlainCache):
+            cache.keys[:] = cache.values[:] = torch.nan
+        else:
+            whole = layout_of([(index, 0, 7 * BLOCK_SIZE) for index in range(4)], tables)
+            backend.rotate_and_store(poisoned(28 * BLOCK_SIZE, width), attention, whole, cache)
         outputs = []
         for step, given in zip(steps, inputs, strict=True):
             qkv, layout = given.clone(), layout_of(step, tables)

@@ -10,6 +10,7 @@ import triolet
 from tests.support.fake import assert_idle
 
 TOLERANCE = 0.02
+INTERPRETER = {"kernels": "triton", "dtype": "float32"}  # or a GPU, if there is one
 
 
 def load_reference(folder, **keywords):
@@ -98,6 +99,7 @@ async def assert_same_bits(folder, *, seed=0, vocab_size=256, **options):
         )
         for index in range(len(prompts))
     ]
+    options |= {"max_model_len": 192}
     async with triolet.open_engine(folder, **options | {"speculative": "off"}) as engine:
         alone = []
         for index, (prompt, sampling) in enumerate(zip(prompts, samplings, strict=True)):
@@ -111,7 +113,6 @@ async def assert_same_bits(folder, *, seed=0, vocab_size=256, **options):
 
     crowded = {
         "kv_cache_tokens": 192,
-        "max_model_len": 192,
         "max_num_batched_tokens": generator.randrange(7, 30),
         "speculative": "ngram",
     }

@@ -1,0 +1,172 @@
+"""As much of the GPU's runner as a CPU can prove."""
+
+import os
+
+import attrs
+import pytest
+import torch
+import trio
+from torch._subclasses import FakeTensorMode
+from triton.runtime.interpreter import InterpretedFunction
+
+import triolet
+from tests.support.completions import complete
+from tests.support.fake import FakeRunner, assert_idle, open_fake_engine
+from tests.support.families import save_family
+from tests.support.http1 import open_http1
+from tests.support.oracle import (
+    INTERPRETER,
+    assert_matches_reference,
+    assert_same_bits,
+    complete_together,
+    load_reference,
+    random_prompts,
+)
+from tests.support.processes import TRIOLET, open_child
+from triolet.kernels.gpu import rowwise
+from triolet.model import devices, staging
+from triolet.model.checkpoint import find_checkpoint
+from triolet.model.loading import open_runner
+from triolet.model.options import ModelOptions
+from triolet.model.step import LogitRow, SamplerSettings, StepOutOfMemory
+from triolet.scheduler.batch import PLACEHOLDER, Batch, Span
+
+SCORED = triolet.Sampling(max_tokens=40, seed=1, ignore_eos=True, logprobs=2)
+
+
+@pytest.fixture
+def padded_and_overlapped(monkeypatch):
+    habits = attrs.evolve(devices.GPU_HABITS, sequences=24, batched_tokens=64)
+    return lambda: monkeypatch.setattr(devices, "CPU_HABITS", habits)
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen3_moe"])
+async def test_padded_overlapped_steps_give_the_bits_of_eager_ones(
+    family, tmp_path, padded_and_overlapped
+):
+    folder, prompts = save_family(tmp_path, family), random_prompts(range(1, 60, 5))
+    samplings = [attrs.evolve(SCORED, max_tokens=5 + 3 * index) for index in range(len(prompts))]
+    async with triolet.open_engine(folder, device="cpu") as engine:
+        eager = await complete_together(engine, prompts, samplings)
+    padded_and_overlapped()
+    async with triolet.open_engine(folder, device="cpu", kv_cache_tokens=400) as engine:
+        padded = await complete_together(engine, prompts, samplings)
+        assert engine.statistics().preemptions
+        assert_idle(engine)
+    assert [reply.logprobs for reply in padded] == [reply.logprobs for reply in eager]
+    await assert_same_bits(folder, device="cpu")
+
+
+async def test_the_command_serves_on_the_interpreter_and_matches_transformers(tiny_model):
+    flags = "--kernels", "triton", "--device", "cpu", "--dtype", "float32", "--port", "0"
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    (prompt,) = random_prompts([20])
+    expected = load_reference(tiny_model).generate(torch.tensor([prompt]), max_new_tokens=4)
+    async with (
+        open_child(*TRIOLET, "serve", tiny_model, *flags, env=environment) as child,
+        open_http1(await child.address()) as client,
+    ):
+        assert (await complete(client, prompt, max_tokens=4)).tokens[0] == expected[0, 20:].tolist()
+
+
+async def test_a_ragged_batch_on_the_triton_kernels(tiny_model, quick_start):
+    async with triolet.open_engine(tiny_model, max_num_batched_tokens=24, **INTERPRETER) as engine:
+        reference = load_reference(tiny_model)
+        await assert_matches_reference(engine, reference, random_prompts([2, 40, 5]), 3)
+
+
+async def test_deterministic_gives_the_same_bits_in_company(tiny_model, quick_start, ordered_dot):
+    prompts, sampling = random_prompts([37, 9]), attrs.evolve(SCORED, max_tokens=3)
+    options = INTERPRETER | {"deterministic": True}
+    async with triolet.open_engine(tiny_model, **options) as engine:
+        alone = await engine.complete(prompts[0], sampling)
+    async with triolet.open_engine(tiny_model, max_num_batched_tokens=18, **options) as engine:
+        assert (await complete_together(engine, prompts, sampling))[0].logprobs == alone.logprobs
+
+
+async def test_a_wrong_kernel_stops_the_start(tiny_model, quick_start, monkeypatch):
+    right = rowwise.activate
+    monkeypatch.setattr(rowwise, "activate", lambda out, x, _: right(out, x, "gelu_tanh"))
+    with pytest.raises(triolet.LoadError, match=r"activate differs from torch.*--kernels torch"):
+        async with triolet.open_engine(tiny_model, **INTERPRETER):
+            pass
+
+
+async def test_a_wrong_replay_stops_the_start(tiny_model, padded_and_overlapped, monkeypatch):
+    padded_and_overlapped()
+    monkeypatch.setattr("triolet.kernels.cpu.backend.CpuKernels.capture", lambda *_: lambda: None)
+    with pytest.raises(triolet.LoadError, match=r"graph differs.*--enforce-eager"):
+        async with triolet.open_engine(tiny_model, device="cpu"):
+            pass
+    async with triolet.open_engine(tiny_model, device="cpu", enforce_eager=True) as engine:
+        assert (await engine.complete("a", SCORED)).finish_reason == "length"
+
+
+def test_an_old_card_gets_the_torch_kernels_unless_triton_was_named(monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
+    card = torch.device("cuda", 0)
+    backend = devices._on_gpu(ModelOptions(), card, torch.bfloat16)
+    assert (backend.is_triton, backend.habits.pads, backend.kernels.dtype) == (
+        False,
+        False,
+        torch.half,
+    )
+    assert "Tesla V100 is older" in caplog.text
+    with pytest.raises(triolet.LoadError, match="use --kernels torch"):
+        devices._on_gpu(ModelOptions(kernels="triton"), card, torch.bfloat16)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt2"])
+def test_a_decode_step_reads_nothing_back_from_the_device(
+    family, tmp_path, quick_start, monkeypatch
+):
+    """A fake tensor has no values, so any read of one raises."""
+    options = ModelOptions(**INTERPRETER, quantization="int8")
+    checkpoint = find_checkpoint(str(save_family(tmp_path, family)), options)
+    settings = SamplerSettings(temperature=1, top_p=0.9, top_k=5, repetition_penalty=2, logprobs=2)
+    with open_runner(checkpoint, options, lambda: None) as runner:
+        launches = []
+        monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: launches.append(1))
+        with FakeTensorMode(allow_non_fake_inputs=True):
+            for start, token in enumerate([7, PLACEHOLDER]):
+                runner.forward(
+                    Batch(0, tuple(Span(key, start, (token,), (key,), 1) for key in range(3)))
+                )
+                runner.sample([LogitRow(settings, [7, 7], start + 1)] * 3)
+            with pytest.raises(Exception, match=r"local_scalar|data-dependent|unbacked"):
+                bool(runner.stepper.model.logits.sum() > 0)
+        assert len(launches) > 20
+
+
+@pytest.mark.parametrize("sequences", [1, 3, 64, 100, 256])
+def test_buckets_rise_to_exactly_the_most_sequences(sequences):
+    buckets = staging.buckets_up_to(sequences)
+    assert list(buckets) == sorted(set(buckets))
+    assert (buckets[0], buckets[-1]) == (1, sequences)
+
+
+@pytest.mark.parametrize("overlaps", [False, True])
+async def test_a_step_out_of_memory_fails_its_newest_request_and_the_rest_go_on(overlaps):
+    def before_step(batch):
+        if len(batch.spans) == 3 and batch.spans[0].start > 5:
+            raise StepOutOfMemory
+
+    outcomes, sampling = {}, triolet.Sampling(max_tokens=200, temperature=0)
+
+    async def ask(engine, prompt):
+        try:
+            outcomes[prompt] = (await engine.complete(prompt, sampling)).text
+        except triolet.GenerationError as error:
+            outcomes[prompt] = error
+
+    runner = FakeRunner(overlaps=overlaps, before_step=before_step, step_seconds=0.001)
+    async with open_fake_engine(runner) as engine:
+        async with trio.open_nursery() as nursery:
+            for prompt in "abc":
+                nursery.start_soon(ask, engine, prompt)
+        (failed,) = [prompt for prompt in outcomes if not isinstance(outcomes[prompt], str)]
+        assert "ran out of memory" in str(outcomes.pop(failed))
+        for prompt, text in outcomes.items():
+            assert text == (await engine.complete(prompt, sampling)).text
+        assert_idle(engine)

@@ -1,0 +1,73 @@
+"""What each sampling setting means, worked out by hand or by transformers."""
+
+import numpy as np
+import pytest
+import torch
+from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from tests.support.kernel_cases import PLAIN, run_sampling
+from triolet.kernels.cpu.backend import open_cpu_kernels
+from triolet.model.sampler import plan_sampling
+from triolet.model.step import LogitRow, SamplerSettings
+
+LOGITS = torch.tensor([1.0, 3.0, -2.0, 2.5, 0.0, 2.0])
+
+
+@pytest.fixture(params=["numba", "torch"])
+def choose(request):
+    with open_cpu_kernels(threads=1) as numba:
+        kernels = numba if request.param == "numba" else PLAIN
+
+        def choose(history=(), draws=1, logits=LOGITS, **settings):
+            rows = [
+                LogitRow(SamplerSettings(key=key, **settings), history, len(history))
+                for key in range(draws)
+            ]
+            samples = run_sampling(kernels, logits.repeat(draws, 1), plan_sampling(rows))
+            return samples.tokens[:, 0].tolist()
+
+        yield choose
+
+
+@pytest.mark.parametrize(
+    ("settings", "warpers"),
+    [
+        ({}, []),
+        ({"top_k": 2}, [TopKLogitsWarper(2)]),
+        ({"top_p": 0.8}, [TopPLogitsWarper(0.8)]),
+        ({"min_p": 0.2}, [MinPLogitsWarper(0.2)]),
+        ({"top_k": 4, "top_p": 0.7}, [TopKLogitsWarper(4), TopPLogitsWarper(0.7)]),
+    ],
+)
+def test_draws_follow_the_distribution_of_transformers(choose, settings, warpers):
+    scores = LOGITS[None] / 1.5
+    for warper in warpers:
+        scores = warper(None, scores)
+    expected = scores[0].softmax(0).numpy()
+    shares = np.bincount(choose(draws=4000, temperature=1.5, **settings), minlength=6) / 4000
+    assert shares == pytest.approx(expected, abs=0.025)
+    assert ((shares > 0) == (expected > 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("history", "settings", "token"),
+    [
+        ([1], {"prompt_length": 1, "repetition_penalty": 1.3}, 3),
+        ([1], {"prompt_length": 1, "presence_penalty": 2, "frequency_penalty": 2}, 1),
+        ([1, 1], {"presence_penalty": 0.3}, 1),
+        ([1, 1], {"frequency_penalty": 0.3}, 3),
+        ([], {"logit_bias": ((2, 5.5),)}, 2),
+        ([0], {"min_tokens": 2, "stop_ids": frozenset({1, 3})}, 5),
+        ([0, 0], {"min_tokens": 2, "stop_ids": frozenset({1, 3})}, 1),
+    ],
+)
+def test_penalties_bias_and_min_tokens(choose, history, settings, token):
+    assert choose(history, **settings) == [token]
+
+
+@pytest.mark.parametrize("poison", [torch.nan, torch.inf])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_a_row_that_is_not_finite_has_no_token(choose, poison, temperature):
+    logits = LOGITS.clone()
+    logits[4] = poison
+    assert choose(logits=logits, temperature=temperature) == [-1]

@@ -1,0 +1,84 @@
+"""A tiny config for each family, with every setting that changes its result turned on."""
+
+import json
+
+from tests.support.checkpoints import TINY, save_tiny
+
+
+def rope(kind, **parameters):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **parameters}}
+
+
+ODD = {"vocab_size": 331, "head_dim": 24, "intermediate_size": 88}
+ORIGINAL = {"original_max_position_embeddings": 32}
+SLIDING = {"use_sliding_window": True, "sliding_window": 20, "max_window_layers": 1}
+GEMMA = {
+    "head_dim": 24,
+    "sliding_window": 20,
+    "layer_types": ["sliding_attention", "full_attention"],
+    "query_pre_attn_scalar": 13,
+    "final_logit_softcapping": 3.0,
+    "attn_logit_softcapping": 2.0,
+}
+GEMMA_ROPES = {
+    "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+    "full_attention": {"rope_type": "linear", "rope_theta": 9000.0, "factor": 8.0},
+}
+LONG_ROPE = rope(
+    "longrope",
+    partial_rotary_factor=0.75,
+    short_factor=[1.0, 1.1, 1.2, 1.3, 1.4, 1.5],
+    long_factor=[2.0, 3.0, 4.0, 5.0, 6.0, 7.0],
+)
+LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
+
+FAMILIES = {
+    "llama2": ("llama", {"num_key_value_heads": 4, "dtype": "float16", "shard_size": "60KB"}),
+    "llama3": ("llama", ODD | LLAMA3 | {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("qwen2", SLIDING | {"tie_word_embeddings": True}),
+    "qwen3": ("qwen3", ODD | rope("yarn", factor=64.0, **ORIGINAL) | {"attention_bias": True}),
+    "mistral": ("mistral", {"sliding_window": 20, "dtype": "float32"}),
+    "gemma2": ("gemma2", GEMMA),
+    "gemma3": ("gemma3_text", GEMMA | {"rope_parameters": GEMMA_ROPES}),
+    "phi3": ("phi3", LONG_ROPE | {"original_max_position_embeddings": 128, "sliding_window": 20}),
+    "mixtral": ("mixtral", {"num_local_experts": 4, "sliding_window": 20}),
+    "qwen3_moe": (
+        "qwen3_moe",
+        {
+            "num_experts": 6,
+            "num_experts_per_tok": 3,
+            "moe_intermediate_size": 32,
+            "mlp_only_layers": [0],
+        },
+    ),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "vocab_size": 331, "n_inner": 80}),
+}
+
+
+def save_family(folder, name):
+    model_type, config = FAMILIES[name]
+    return save_tiny(folder, model_type, **config)
+
+
+def save_gemma3_with_vision(folder):
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
+    text = TINY | FAMILIES["gemma3"][1]
+    return save_tiny(
+        folder, "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4
+    )
+
+
+def edit_config(folder, *removed, **changed):
+    path = folder / "config.json"
+    config = json.loads(path.read_text()) | changed
+    path.write_text(json.dumps({key: config[key] for key in config if key not in removed}))
+
+
+def edit_tensors(folder, edit):
+    from safetensors.torch import load_file, save_file
+
+    tensors = {name: t.clone() for name, t in load_file(folder / "model.safetensors").items()}
+    edit(tensors)
+    tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})

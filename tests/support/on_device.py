@@ -1,0 +1,44 @@
+"""Lets cases that are written in float32 on the host run on any device, in any type."""
+
+import attrs
+import torch
+
+from triolet.kernels.interface import Attention, Layout, Norm, Routing, Samples
+
+TOLERANCES = {torch.float32: 0, torch.float16: 1e-2, torch.bfloat16: 8e-2}
+ALWAYS_FLOAT32 = ("route", "sample", "soft_cap")
+
+
+class OnDevice:
+    def __init__(self, kernels):
+        self.tolerance = TOLERANCES[kernels.dtype]
+        self.pack, self.pack_experts, self.new_cache = (
+            kernels.pack,
+            kernels.pack_experts,
+            kernels.new_cache,
+        )
+        self._kernels = kernels
+
+    def __getattr__(self, operation):
+        def run(*given, **named):
+            copies = {}
+
+            def there(value, dtype=None):
+                if isinstance(value, Attention | Layout | Norm | Routing | Samples):
+                    fields = attrs.asdict(value, recurse=False)
+                    return type(value)(**{name: there(field) for name, field in fields.items()})
+                if not isinstance(value, torch.Tensor):
+                    return value
+                if id(value) not in copies:
+                    kind = dtype if dtype and value.is_floating_point() else value.dtype
+                    copy = value.to(self._kernels.device, kind, copy=True)
+                    copies[id(value)] = value, copy, copy.clone()
+                return copies[id(value)][1]
+
+            dtype = None if operation in ALWAYS_FLOAT32 else self._kernels.dtype
+            getattr(self._kernels, operation)(*(there(value, dtype) for value in given), **named)
+            for value, copy, before in copies.values():
+                if not torch.equal(copy, before):
+                    value.copy_(copy)
+
+        return run
