@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: install serve test soak lint
+.PHONY: install serve test soak lint gpu-check
 
 install: $(VENV)/.installed
 
@@ -22,6 +22,10 @@ test: install
 soak: install
 	TRIOLET_SOAK_REQUESTS=100000 $(BIN)/pytest --capture=no --timeout=0 $(ARGS) tests/soak \
 		tests/server/transport/test_host.py::test_h2load_on_one_connection
+
+# Creates no environment: a borrowed GPU machine may be offline.
+gpu-check:
+	$(PYTHON) -u -m tests.gpu_check
 
 lint: install
 	$(BIN)/ruff check .

@@ -146,7 +146,7 @@ class Transformer:
         """Made at its full height by the first step, and at the same address ever after."""
         if (whole := self._buffers.get((name, width))) is None:
             kind, device = dtype or self.kernels.dtype, self.kernels.device
-            whole = torch.empty(self._max_rows, width, dtype=kind, device=device)
+            whole = torch.zeros(self._max_rows, width, dtype=kind, device=device)
             self._buffers[name, width] = whole
         return whole[:rows]
 

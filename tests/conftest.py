@@ -38,5 +38,6 @@ def ordered_dot(monkeypatch):
 
 @pytest.fixture
 def quick_start(monkeypatch):
-    """Shortens the check of the Triton kernels at start-up, which takes the interpreter seconds."""
-    monkeypatch.setattr("triolet.model.selfcheck.LENGTHS", (2,))
+    """Leaves out the checks at start-up, which take Triton's interpreter seconds."""
+    monkeypatch.setattr("triolet.model.loading._Loader.check_kernels", lambda *_: None)
+    monkeypatch.setattr("triolet.model.selfcheck.check_replay", lambda _: None)

@@ -58,6 +58,7 @@ def attend(
         )
 
     splits = min(MOST_SPLITS, BUSY_PROGRAMS // (rows * attention.kv_heads))
+    splits = min(splits, triton.cdiv(layout.max_length, 64))
     if fixed:
         launch("all", tall)
     elif layout.decoding and splits > 1:

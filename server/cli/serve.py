@@ -18,6 +18,7 @@ from triolet.model.membership import from_torchrun
 from triolet.model.worker import follow
 from triolet.server.api.options import ApiOptions
 from triolet.server.cli.flags import flags_of, options_from
+from triolet.server.cli.spellings import Forgiving
 from triolet.server.engine.engine import open_engine
 from triolet.server.engine.errors import EngineError
 from triolet.server.engine.options import EngineOptions
@@ -28,7 +29,7 @@ logger = logging.getLogger("triolet.serve")
 LAST_CHANCE = 5.0  # seconds from a second signal to an exit that waits for nothing
 
 
-@click.command()
+@click.command(cls=Forgiving)
 @click.argument("model")
 @flags_of(HostOptions, ApiOptions, EngineOptions)
 @click.option(

@@ -97,8 +97,7 @@ def test_gather_and_soft_cap(kernels):
 
 
 def test_attention(kernels):
-    is_quick = is_numba(kernels) or torch.cuda.is_available()
-    for seed in range(30) if is_quick else (0, 3, 7, 8):  # these four have every feature
+    for seed in range(30) if is_numba(kernels) else (0, 3, 7, 8):  # these four have every feature
         cases.check_attention(kernels, seed, *(torch.float16, 2e-3) * (seed % 2))
 
 

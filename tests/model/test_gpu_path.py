@@ -24,7 +24,7 @@ from tests.support.oracle import (
 )
 from tests.support.processes import TRIOLET, open_child
 from triolet.kernels.gpu import rowwise
-from triolet.model import devices, staging
+from triolet.model import devices, selfcheck, staging
 from triolet.model.checkpoint import find_checkpoint
 from triolet.model.loading import open_runner
 from triolet.model.options import ModelOptions
@@ -59,6 +59,7 @@ async def test_padded_overlapped_steps_give_the_bits_of_eager_ones(
 
 async def test_the_command_serves_on_the_interpreter_and_matches_transformers(tiny_model):
     flags = "--kernels", "triton", "--device", "cpu", "--dtype", "float32", "--port", "0"
+    flags += "--max-model-len", "32"
     environment = os.environ | {"TRITON_INTERPRET": "1"}
     (prompt,) = random_prompts([20])
     expected = load_reference(tiny_model).generate(torch.tensor([prompt]), max_new_tokens=4)
@@ -84,11 +85,13 @@ async def test_deterministic_gives_the_same_bits_in_company(tiny_model, quick_st
         assert (await complete_together(engine, prompts, sampling))[0].logprobs == alone.logprobs
 
 
-async def test_a_wrong_kernel_stops_the_start(tiny_model, quick_start, monkeypatch):
+async def test_a_wrong_kernel_stops_the_start(tmp_path, monkeypatch):
+    monkeypatch.setattr(selfcheck, "LENGTHS", (2,))
+    folder = save_family(tmp_path, "mixtral")
     right = rowwise.activate
     monkeypatch.setattr(rowwise, "activate", lambda out, x, _: right(out, x, "gelu_tanh"))
     with pytest.raises(triolet.LoadError, match=r"activate differs from torch.*--kernels torch"):
-        async with triolet.open_engine(tiny_model, **INTERPRETER):
+        async with triolet.open_engine(folder, **INTERPRETER):
             pass
 
 

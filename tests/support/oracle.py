@@ -10,7 +10,7 @@ import triolet
 from tests.support.fake import assert_idle
 
 TOLERANCE = 0.02
-INTERPRETER = {"kernels": "triton", "dtype": "float32"}  # or a GPU, if there is one
+INTERPRETER = {"kernels": "triton", "dtype": "float32", "max_model_len": 64}
 
 
 def load_reference(folder, **keywords):
