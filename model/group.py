@@ -11,11 +11,14 @@ from datetime import timedelta
 from typing import Any
 
 import torch
-from torch import Tensor, distributed
+import torch.distributed
+from torch import Tensor
 
 from triolet.model.errors import one_line
 from triolet.model.membership import Membership
 from triolet.model.staging import StepShape
+
+distributed: Any = torch.distributed  # its annotations cover little of what a group can do
 
 PULSE_SECONDS = 1.0
 SILENCE = timedelta(seconds=8)  # after which a rank counts as hung, or its link as cut
@@ -30,7 +33,6 @@ class RankLost(Exception):
 
 def _meet(member: Membership, purpose: str, check_stop: Callable[[], None]) -> Any:
     """A store that every rank has reached. Waiting for that here lets the wait be stopped."""
-    store: Any
     if member.meeting_file is not None:
         store = distributed.FileStore(member.meeting_file, -1)
     else:
@@ -48,7 +50,7 @@ def _meet(member: Membership, purpose: str, check_stop: Callable[[], None]) -> A
 
 
 def _gloo(store: Any, member: Membership, timeout: timedelta) -> Any:
-    kind: Any = distributed.ProcessGroupGloo  # type: ignore[attr-defined]
+    kind = distributed.ProcessGroupGloo
     if member.local_size < member.size:
         return kind(store, member.rank, member.size, timeout)
     options = kind._Options()  # the only way to name an address without changing the environment
@@ -89,7 +91,7 @@ class Group:
                 os.environ.setdefault(
                     "NCCL_SOCKET_IFNAME", "lo"
                 )  # NCCL has no other way to hear it
-            nccl: Any = distributed.ProcessGroupNCCL  # type: ignore[attr-defined]
+            nccl = distributed.ProcessGroupNCCL
             self._devices = nccl(distributed.PrefixStore("nccl", store), self.rank, self.size)
 
     def close(self) -> None:

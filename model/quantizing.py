@@ -19,7 +19,7 @@ def quantize(weight: Tensor, kind: str) -> Quantized:
     for slab in weight.split(max(1, SLAB // inputs)):
         parts.append(round_groups(pad(slab.float(), (0, -inputs % GROUP)).reshape(-1, GROUP)))
     codes, scales, *zeros = (torch.cat(each).view(outputs, -1) for each in zip(*parts, strict=True))
-    return Quantized(codes[:, :inputs], scales, GROUP, *zeros, rounds_inputs=True)  # type: ignore[arg-type]
+    return Quantized(codes[:, :inputs], scales, GROUP, next(iter(zeros), None), rounds_inputs=True)
 
 
 def _step(scales: Tensor) -> Tensor:

@@ -38,7 +38,7 @@ def sections_of(capacity: Capacity, rows: int) -> Sections:
         return -(-words // 4) * 4
 
     first, each = aligned(capacity.limits.max_logit_rows), aligned(rows)
-    return Sections(0, *range(first, first + 5 * each, each), first + 5 * each + 4)
+    return Sections._make([0, *range(first, first + 5 * each, each), first + 5 * each + 4])
 
 
 def most_words(capacity: Capacity) -> int:

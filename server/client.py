@@ -72,7 +72,7 @@ class Reply:
     async def _next_event(self) -> object:
         while (event := self._connection.next_event()) is h11.NEED_DATA:
             with trio.fail_after(SILENCE):
-                self._connection.receive_data(await self._stream.receive_some())
+                self._connection.receive_data(bytes(await self._stream.receive_some()))
         return event
 
 

@@ -79,7 +79,7 @@ def attend(
             launch("several", tall)
 
 
-@triton.jit(do_not_specialize=["spans"])
+@triton.jit(do_not_specialize=["spans"])  # type: ignore[untyped-decorator]
 def _attend(
     out: tl.tensor,
     partials: tl.tensor,  # [rows, heads, splits]: a mean of values, then the log of its weight
@@ -169,7 +169,7 @@ def _attend(
         tl.store(partials + target + DEPTH, peak + tl.log2(total), is_line)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits"])  # type: ignore[untyped-decorator]
 def _merge(
     out: tl.tensor,
     partials: tl.tensor,

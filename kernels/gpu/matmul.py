@@ -49,7 +49,7 @@ def matmul(
     )
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _codes(
     lines: tl.tensor,
     start: tl.tensor,
@@ -70,7 +70,7 @@ def _codes(
     return codes
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"])  # type: ignore[untyped-decorator]
 def _matmul(
     out: tl.tensor,
     x: tl.tensor,

@@ -8,7 +8,7 @@ def most_tiles(rows: int, runs: int, tile_rows: int) -> int:
     return rows // tile_rows + runs
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def find_tile(
     starts: tl.tensor, runs: tl.tensor, tile: tl.tensor, TILE_ROWS: tl.constexpr
 ) -> tuple[tl.tensor, ...]:

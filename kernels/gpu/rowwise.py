@@ -22,7 +22,7 @@ def norm(out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None) -> None:
     )
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _norm(
     out: tl.tensor,
     x: tl.tensor,
@@ -63,7 +63,7 @@ def activate(out: Tensor, x: Tensor, activation: Activation) -> None:
     )
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _activate(
     out: tl.tensor,
     x: tl.tensor,
@@ -106,7 +106,7 @@ def rotate_and_store(qkv: Tensor, attention: Attention, layout: Layout, cache: P
     )
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _turned(
     heads: tl.tensor,
     where: tl.tensor,
@@ -135,7 +135,7 @@ def _turned(
     return value
 
 
-@triton.jit
+@triton.jit  # type: ignore[untyped-decorator]
 def _rotate_and_store(
     qkv: tl.tensor,
     keys: tl.tensor,

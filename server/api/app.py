@@ -21,6 +21,7 @@ from triolet.server.api.exchange import Exchange
 from triolet.server.api.failures import Failure, failure_of, shutting_down
 from triolet.server.api.fields import JsonObject
 from triolet.server.api.options import ApiOptions
+from triolet.server.api.page import page
 from triolet.server.api.record import Record
 from triolet.server.api.replies import Responder, failure_headers
 from triolet.server.api.responses import NOT_STORED
@@ -122,6 +123,7 @@ class App(QuartTrio):
         for path, kind in ENDPOINTS.items():
             self.add_url_rule(path, path, partial(self._exchange, kind), methods=["POST"])
         self.route("/v1/responses/<path:name>", methods=["GET", "POST", "DELETE"])(self._stored)
+        self.get("/")(self._page)
         self.get("/v1/models")(self._models)
         self.get("/v1/models/<path:name>")(self._model)
         self.get("/health")(self._health)
@@ -196,6 +198,10 @@ class App(QuartTrio):
             "display_name": core.name,
             "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
         }
+
+    async def _page(self) -> Response:
+        text, headers = page()
+        return self.response_class(text, headers=headers, content_type="text/html; charset=utf-8")
 
     async def _models(self) -> Response:
         return self._json({"object": "list", "data": [self._card()], "has_more": False})

@@ -2,34 +2,23 @@
 
 from functools import partial
 
-import attrs
 import trio
 from quart import Request as HttpRequest
 
 from triolet.server.api.bodies import LARGE_BODY_BYTES, parse_body, receive_body
 from triolet.server.api.failures import Failure, failure_of, shutting_down
 from triolet.server.api.fields import JsonObject
+from triolet.server.api.planning import Plan, adopt_plan, make_plan
 from triolet.server.api.record import Record, SequenceRecord
 from triolet.server.api.replies import EventStream, Responder
 from triolet.server.api.service import Service
 from triolet.server.api.translation import Dialect, Endpoint, Query, to_json
-from triolet.server.engine.errors import invalid
 from triolet.server.engine.generation import Generation
 from triolet.server.engine.output import Chunk
-from triolet.server.engine.request import Request
 
-MAX_PROMPT_TOKENS = 2**24  # over all the sequences of one request
-MAX_PROMPT_LOGPROBS = 2**21  # likewise, alternatives included
 FAREWELL_SECONDS = 1.0  # in which a request that was ended may still tell its client
 WHOLE_REPLY_NAP = 0.25  # nobody is watching, so tokens are read in batches
 INLINE_TOKENS = 256  # more than this, of logprobs or of an echoed prompt, is worded in a thread
-
-
-@attrs.frozen
-class _Plan:
-    requests: list[Request]
-    n: int
-    stream: bool
 
 
 class Exchange:
@@ -114,12 +103,7 @@ class Exchange:
             assert isinstance(endpoint, Dialect)
             plan = await core.off_loop(partial(self._plan, endpoint, body), large=large)
             del body
-            compiled = await core.compile(plan.requests)
-        endpoint.requests = [
-            attrs.evolve(request, choice=choice) if choice else request
-            for request in compiled
-            for choice in range(plan.n)
-        ]
+            await adopt_plan(endpoint, plan)
         return await self._generate(endpoint, plan)
 
     def _parse(self, raw: bytearray) -> JsonObject:
@@ -132,21 +116,10 @@ class Exchange:
     def _answer(self, query: Query, raw: bytearray) -> bytes:
         return to_json(query.answer(self._parse(raw))).encode()
 
-    def _plan(self, dialect: Dialect, raw: bytearray) -> _Plan:
-        order = dialect.read(self._parse(raw))
-        top = order.sampling.prompt_logprobs
-        most = MAX_PROMPT_TOKENS if top is None else MAX_PROMPT_LOGPROBS // (top + 1)
-        requests, tokens = [], 0
-        for prompt in order.prompts:
-            trio.from_thread.check_cancelled()
-            requests.append(self._core.build(prompt, order.sampling))
-            tokens += len(requests[-1].prompt) * order.n
-            if tokens > most:
-                param = "n" if order.n > 1 else "prompt" if top is None else "prompt_logprobs"
-                raise invalid(param, f"asks for more than {most} prompt tokens in one request")
-        return _Plan(requests, order.n, order.stream)
+    def _plan(self, dialect: Dialect, raw: bytearray) -> Plan:
+        return make_plan(dialect, self._parse(raw))
 
-    async def _generate(self, dialect: Dialect, plan: _Plan) -> bytes:
+    async def _generate(self, dialect: Dialect, plan: Plan) -> bytes:
         record, metrics, requests = self._record, self._service.metrics, dialect.requests
         kept: list[list[Chunk]] = [[] for _ in requests]
         admission = self._core.admit(requests)

@@ -104,6 +104,6 @@ class Refused:
 
 def refuse(body: JsonObject, fields: Mapping[str, Refused]) -> None:
     for name in body.keys() & fields.keys():
-        harmless = None, False, "", [], {}, *fields[name].harmless
+        harmless: tuple[Any, ...] = None, False, "", [], {}, *fields[name].harmless
         if body[name] is True or body[name] not in harmless:  # to Python, True is 1
             raise unsupported(name, fields[name].reason)

@@ -24,9 +24,10 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     "/tokenize": Tokenize,
     "/detokenize": Detokenize,
 }
-UNGUARDED = ("/health", "/ready", "/metrics")
+UNGUARDED = ("/", "/health", "/ready", "/metrics")
 
 _PAGES = {
+    "/": "A page with a chat and the engine's state.",
     "/v1/models": "List the one model that this server has.",
     "/v1/models/{name}": "Describe the model.",
     "/health": "200 unless the engine has ended, or has work and completes no step.",

@@ -13,14 +13,17 @@ Options = TypeVar("Options", bound=attrs.AttrsInstance)
 Command = TypeVar("Command", bound=Callable[..., Any])
 
 
-def flags_of(*classes: type[attrs.AttrsInstance]) -> Callable[[Command], Command]:
+def flags_of(
+    *classes: type[attrs.AttrsInstance], without: tuple[str, ...] = ()
+) -> Callable[[Command], Command]:
     """Give a command one flag for each field. Get the instances back with `options_from`."""
 
     def decorate(command: Command) -> Command:
         for cls in reversed(classes):
             hints = typing.get_type_hints(cls)
             for field in reversed(attrs.fields(cls)):
-                command = _flag(field, hints[field.name])(command)
+                if field.name not in without:
+                    command = _flag(field, hints[field.name])(command)
         return command
 
     return decorate
@@ -30,7 +33,7 @@ def options_from(cls: type[Options], values: Mapping[str, Any]) -> Options:
     """Build `cls` from the flags that were given. A bad value is a usage error."""
     names = [field.name for field in attrs.fields(cls)]
     try:
-        return cls(**{name: values[name] for name in names if values[name] is not None})
+        return cls(**{name: values[name] for name in names if values.get(name) is not None})
     except ValueError as error:
         message = re.sub(rf"^({'|'.join(names)})\b", lambda found: _name(found[0]), str(error))
         raise _BadValue(message) from error

@@ -3,6 +3,8 @@
 import click
 
 from triolet.server.cli.bench import bench
+from triolet.server.cli.chat import chat
+from triolet.server.cli.run_batch import run_batch
 from triolet.server.cli.serve import serve
 
 
@@ -13,4 +15,6 @@ def main() -> None:
 
 
 main.add_command(serve)
+main.add_command(chat)
+main.add_command(run_batch)
 main.add_command(bench)

@@ -2,12 +2,10 @@
 
 import contextlib
 import logging
-import os
 import resource
 import signal
-import sys
 from collections.abc import AsyncIterator
-from typing import Any, NoReturn
+from typing import Any
 
 import attrs
 import click
@@ -18,6 +16,7 @@ from triolet.model.membership import from_torchrun
 from triolet.model.worker import follow
 from triolet.server.api.options import ApiOptions
 from triolet.server.cli.flags import flags_of, options_from
+from triolet.server.cli.process import fail, leave, start_logging
 from triolet.server.cli.spellings import Forgiving
 from triolet.server.engine.engine import open_engine
 from triolet.server.engine.errors import EngineError
@@ -46,13 +45,12 @@ def serve(model: str, log_level: str, **flags: Any) -> None:
         options_from(HostOptions, flags),
         options_from(ApiOptions, flags),
     )
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("triolet").setLevel(log_level.upper())
+    start_logging(log_level)
     _raise_descriptor_limit()
     try:
         member = from_torchrun(process.engine_options.tensor_parallel_size)
     except LoadError as error:
-        _fail(error)
+        fail(error)
     if member is not None and member.rank > 0:
         follow(model, process.engine_options, member)
     trio.run(process.run)
@@ -76,8 +74,8 @@ class _Process:
                     with self._work:
                         await self._serve()
                 except* (LoadError, OSError, EngineError) as group:
-                    _fail(group)
-                _exit(0)
+                    fail(group)
+                leave(0)
 
     async def _serve(self) -> None:
         from triolet.server.serve import reserve, serve_on  # here, to keep Quart out of --help
@@ -106,27 +104,7 @@ class _Process:
         await trio.sleep(LAST_CHANCE)
         if self._loaded:
             click.echo("Error: The engine did not stop, and was abandoned.", err=True)
-        _exit(int(self._loaded))
-
-
-def _fail(error: BaseException) -> NoReturn:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    # A fault in the engine is worth a traceback. A wrong name or a taken port is not.
-    level = logging.ERROR if isinstance(error, EngineError) else logging.DEBUG
-    logger.log(level, "The server failed", exc_info=error)
-    click.echo(f"Error: {' '.join(str(error).split())}", err=True)
-    _exit(1)
-
-
-def _exit(status: int) -> NoReturn:
-    """Skip the interpreter's teardown, in which a thread abandoned in native code (a frozen step,
-    a download, a tokenizer) can hang or abort the process."""
-    logging.shutdown()
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError):
-            stream.flush()
-    os._exit(status)
+        leave(int(self._loaded))
 
 
 def _raise_descriptor_limit() -> None:

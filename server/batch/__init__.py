@@ -1,0 +1,1 @@
+"""`triolet run-batch`: a file of requests in, a file of replies out."""

@@ -1,0 +1,38 @@
+"""What the commands that run an engine share: their log, and how they end."""
+
+import contextlib
+import logging
+import os
+import sys
+from typing import NoReturn
+
+import click
+
+from triolet.server.engine.errors import EngineError
+
+logger = logging.getLogger("triolet.cli")
+
+
+def start_logging(level: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    logging.getLogger("triolet").setLevel(level.upper())
+
+
+def fail(error: BaseException) -> NoReturn:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    # A fault in the engine is worth a traceback. A wrong name or a taken port is not.
+    level = logging.ERROR if isinstance(error, EngineError) else logging.DEBUG
+    logger.log(level, "The command failed", exc_info=error)
+    click.echo(f"Error: {' '.join(str(error).split())}", err=True)
+    leave(1)
+
+
+def leave(status: int) -> NoReturn:
+    """Skip the interpreter's teardown, in which a thread abandoned in native code (a frozen step,
+    a download, a tokenizer) can hang or abort the process."""
+    logging.shutdown()
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError):
+            stream.flush()
+    os._exit(status)

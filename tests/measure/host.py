@@ -1,0 +1,111 @@
+"""Python's share of a step: the real loop and runner, over a model that does nothing.
+
+python -m tests.measure.host
+"""
+
+import statistics
+import time
+from types import SimpleNamespace
+
+import torch
+import trio
+
+import triolet
+from tests.support.fake import open_fake_engine
+from tests.support.processes import TRIOLET, open_child
+from triolet.model.runner import ModelRunner
+from triolet.model.staging import buckets_up_to
+from triolet.model.step import Capacity
+from triolet.model.stepper import Stepper
+from triolet.scheduler.batch import Job, Limits
+from triolet.scheduler.scheduler import Scheduler
+from triolet.server.api.record import SequenceRecord
+from triolet.server.engine.bridge import Bridge
+
+SEQUENCES, PROMPT, STEPS = 256, 1024, 400
+DEVICE_SECONDS = 0.007  # about a large card's decode step
+
+
+def scheduler_step_us(waiting):
+    scheduler, times = Scheduler(Limits(8192, 16, 64, 64)), []
+    for key in range(64 + waiting):
+        scheduler.add(Job(key, (key, *range(31)), 1000))
+    for _ in range(500):
+        began = time.perf_counter()
+        batch = scheduler.schedule(512)
+        scheduler.statistics()
+        scheduler.commit(batch, [1] * 64)
+        times.append(time.perf_counter() - began)
+    return 1e6 * statistics.median(times)
+
+
+class IdleDevice(ModelRunner):
+    """Each step ends `DEVICE_SECONDS` after the one before it. Records the thread's own time."""
+
+    def __init__(self):
+        capacity = Capacity(
+            limits=Limits(2**15, 16, SEQUENCES, SEQUENCES),
+            vocab_size=320,
+            max_model_len=2048,
+            max_num_batched_tokens=8192,
+            overlaps=True,
+        )
+
+        def sample(out, logits, plan):
+            out.tokens.numpy()[:, 0] = ord("a")
+
+        def nothing(*_):
+            pass
+
+        kernels = SimpleNamespace(device="cpu", capture=lambda _: nothing, sample=sample)
+        model = SimpleNamespace(kernels=kernels, group=None, logits=torch.zeros(SEQUENCES, 1))
+        model.forward = model.project = nothing
+        super().__init__(Stepper(model, [], capacity), buckets_up_to(SEQUENCES))
+        self.full_steps, self._free_at, self._last = [], 0, 0
+
+    def sample(self, rows):
+        now = time.thread_time()
+        if len(rows) == SEQUENCES:
+            self.full_steps.append(now - self._last)
+        self._last = now
+        done = self._free_at = max(self._free_at, time.perf_counter()) + DEVICE_SECONDS
+        read = super().sample(rows)
+        return lambda: time.sleep(max(0, done - time.perf_counter())) or read()
+
+
+async def main():
+    for waiting in (100, 10_000):
+        print(f"Scheduler, 64 running, {waiting} waiting: {scheduler_step_us(waiting):.0f} us")
+    deliveries, deliver = [], Bridge._deliver
+
+    def timed_deliver(bridge, update):
+        began = time.thread_time()
+        deliver(bridge, update)
+        if len(update.reports) == SEQUENCES:
+            deliveries.append(time.thread_time() - began)
+
+    Bridge._deliver, runner = timed_deliver, IdleDevice()
+    async with open_fake_engine(runner) as engine, trio.open_nursery() as nursery:
+        chunk_times = []
+        note = SequenceRecord.note
+        SequenceRecord.note = lambda record, chunk: (
+            chunk_times.append(time.perf_counter()) or note(record, chunk)
+        )
+        address = await nursery.start(
+            lambda task_status: triolet.serve(engine, port=0, task_status=task_status)
+        )
+        workload = f"clients={SEQUENCES},requests={SEQUENCES},input={PROMPT},output={STEPS}"
+        async with open_child(
+            *TRIOLET, "bench", address.url, "-w", workload, "--rounds=1", "--vocab-size=256"
+        ) as child:
+            await child.exit_status()
+        nursery.cancel_scope.cancel()
+    loop, delivery = (1000 * statistics.median(times) for times in (runner.full_steps, deliveries))
+    print(f"A step of {SEQUENCES}: {loop:.2f} ms in the loop, {delivery:.2f} ms to deliver")
+    middle = chunk_times[len(chunk_times) // 10 : -len(chunk_times) // 10]
+    print(f"Meanwhile over HTTP: {len(middle) / (middle[-1] - middle[0]):.0f} chunks a second")
+    print(child.output)
+
+
+if __name__ == "__main__":
+    trio.run(main)
