@@ -4,7 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled
-from triolet.kernels.cpu.integer_tiles import CODE_BYTES, GROUP, GROUP_BYTES, INT8_OFFSET
+from triolet.kernels.cpu.integer_tiles import CODE_BYTES, GROUP, GROUP_BYTES, INT8_OFFSET, run_of
 from triolet.kernels.cpu.native import as_float, half_to_float, pointer
 from triolet.kernels.cpu.packing import Panels
 from triolet.kernels.cpu.pool import Operation
@@ -20,7 +20,7 @@ def embed(out: Tensor, table: Panels, tokens: Tensor, scale: float) -> Operation
 
 
 def _embed(form: int) -> Task:
-    group_bytes, code_bytes = GROUP_BYTES[INT8], CODE_BYTES[INT8]
+    group_bytes, code_bytes, run = GROUP_BYTES[INT8], CODE_BYTES[INT8], run_of(INT8)
 
     def task(args: Pointer, row: int, _: int) -> None:
         inputs, token = args[1], pointer(args[4], np.int32)[row]
@@ -29,7 +29,7 @@ def _embed(form: int) -> Task:
         for depth in range(inputs):
             if form == INT8:
                 group = panel + depth // GROUP * group_bytes
-                place = (depth % GROUP // 4 * PANEL + column) * 4 + depth % 4
+                place = (depth % GROUP // run * PANEL + column) * run + depth % run
                 code = np.int8(pointer(group, np.uint8)[place] ^ INT8_OFFSET)
                 scale = half_to_float(pointer(group + code_bytes, np.uint16)[column])
                 value = np.float32(code) * scale

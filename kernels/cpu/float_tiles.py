@@ -88,8 +88,9 @@ def float_tile(literal_form: Any, *_: Any) -> Any:
         out, row_bytes, x, rows, panel, groups, chunks, bias, ahead, pace = arguments
         group_bytes = advanced(b, I64(header_bytes), chunks, LANES * line_bytes)
 
+        lookahead = Lookahead(b, ahead, pace)
+
         def emit_tile(tile: Tile) -> None:
-            lookahead = Lookahead(tile, ahead, pace)
             tile.start(bias)
             with loop(b, groups if header_bytes else 1) as index:
                 header = advanced(b, panel, index, group_bytes)

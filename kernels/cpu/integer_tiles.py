@@ -1,16 +1,20 @@
 """The register tile for integer arithmetic: exact dot products, scaled once for each group.
 
-A group of a panel is 8 steps of `[32 columns][4 inputs]` codes, then 32 float16 scales. Four-bit
-codes put column j + 16 in the high half of column j's bytes, and end with 32 zero points. A group
-of a row is its 32 codes, its float32 scale, and minus the sum of its codes times `code_offset`.
+A group of a panel is steps of `[32 columns][a run of inputs]` codes, then 32 float16 scales.
+Four-bit codes put column j + 16 in the high half of column j's bytes, and end with 32 zero points.
+A row's group is 32 codes, its float32 scale, and minus the sum of its codes times `code_offset`.
 """
 
+import itertools
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from llvmlite import ir
 from numba import types
+from numba.core import cgutils
 
-from triolet.kernels.cpu.native import F32, I8, I16, I32, at, call, primitive
+from triolet.kernels.cpu.native import F32, I8, I16, I32, I64, at, call, primitive
 from triolet.kernels.cpu.simd import LANES, emit_fma, spread
 from triolet.kernels.cpu.target import TARGET
 from triolet.kernels.cpu.tiles import (
@@ -27,10 +31,20 @@ from triolet.kernels.cpu.tiles import (
 )
 
 GROUP = 32
+UNROLLED_STEPS = 2
 CODE_BYTES = {INT8: GROUP * PANEL, INT4: GROUP * PANEL // 2}
 GROUP_BYTES = {INT8: CODE_BYTES[INT8] + 2 * PANEL, INT4: CODE_BYTES[INT4] + 3 * PANEL}
-ROW_GROUP_BYTES = GROUP + 8
 INT8_OFFSET = 128 if TARGET.unsigned_dot else 0  # VNNI wants one side unsigned
+
+
+def run_of(form: int) -> int:
+    """Inputs that one lane multiplies at once. With two, a row's codes are 16 bits wide."""
+    # Pairs of byte products can overflow 16 bits, and widening costs less than preventing that.
+    return 2 if form == INT8 and TARGET.has_only_pairs else 4
+
+
+def row_group_bytes(form: int) -> int:
+    return GROUP * 4 // run_of(form) + 8
 
 
 def code_offset(form: int) -> int:
@@ -43,24 +57,40 @@ def _lanes(builder: Any, vector: Any, indices: range, other: Any = None) -> Any:
     return builder.shuffle_vector(vector, vector if other is None else other, mask)
 
 
+def _in_registers(b: Any, emit: Callable[..., Any], *vectors: Any) -> Any:
+    """IR: `emit` on pieces of int32 vectors that each fit one of the target's integer registers."""
+    lanes = vectors[0].type.count
+    if lanes <= (
+        16 if TARGET.wide and TARGET.unsigned_dot else 8 if "avx2" in TARGET.features else 4
+    ):
+        return emit(*vectors)
+    low, high = (
+        _in_registers(b, emit, *(_lanes(b, vector, half) for vector in vectors))
+        for half in (range(lanes // 2), range(lanes // 2, lanes))
+    )
+    return _lanes(b, low, range(lanes), high)
+
+
+def _as(b: Any, vector: Any, element: Any) -> Any:
+    count = vector.type.count * vector.type.element.width // element.width
+    return b.bitcast(vector, ir.VectorType(element, count))
+
+
+def _add_pairs(b: Any, one: Any, other: Any) -> Any:
+    return call(b, "llvm.x86.avx2.pmadd.wd", one.type, _as(b, one, I16), _as(b, other, I16))
+
+
 def _dot(b: Any, form: int, sums: Any, weights: Any, codes: Any) -> Any:
-    """IR: add to each int32 lane the products of its four bytes."""
-    lanes, has_avx2 = sums.type.count, "avx2" in TARGET.features
-    if lanes > (16 if TARGET.wide and TARGET.unsigned_dot else 8 if has_avx2 else 4):
-        low, high = (
-            _dot(b, form, *(_lanes(b, vector, half) for vector in (sums, weights, codes)))
-            for half in (range(lanes // 2), range(lanes // 2, lanes))
-        )
-        return _lanes(b, low, range(lanes), high)
+    """IR: add to each int32 lane the products of its run."""
+    lanes = sums.type.count
     if TARGET.unsigned_dot:
         return call(b, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sums.type, sums, weights, codes)
-    weights, codes = (b.bitcast(part, ir.VectorType(I8, 4 * lanes)) for part in (weights, codes))
-    if has_avx2:
-        if form == INT8:  # |w| * (x with w's sign): a pair of those cannot saturate 16 bits
-            codes = call(b, "llvm.x86.avx2.psign.b", codes.type, codes, weights)
-            weights = call(b, "llvm.x86.avx2.psign.b", weights.type, weights, weights)
+    if run_of(form) == 2:
+        return b.add(sums, _add_pairs(b, weights, codes))
+    weights, codes = _as(b, weights, I8), _as(b, codes, I8)
+    if TARGET.has_only_pairs:  # a lane is two 16-bit sums, which a group of four bits cannot fill
         pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), weights, codes)
-        return b.add(sums, call(b, "llvm.x86.avx2.pmadd.wd", sums.type, pairs, constant(pairs, 1)))
+        return _as(b, b.add(_as(b, sums, I16), pairs), I32)
     if "dotprod" in TARGET.features:
         return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, weights, codes)
     wide = ir.VectorType(I32, 4 * lanes)
@@ -70,37 +100,56 @@ def _dot(b: Any, form: int, sums: Any, weights: Any, codes: Any) -> Any:
     return sums
 
 
-def _columns(tile: Tile, form: int, group: Any, step: int) -> list[Any]:
-    if form == INT8:
-        return [tile.load(group, I32, 4, (2 * step + half) * 4 * LANES) for half in (0, 1)]
-    b, words = tile.builder, tile.load(group, I32, 4, step * 4 * LANES)
-    halves = words, b.lshr(words, constant(words, 4))
-    return [b.and_(half, constant(half, 0x0F0F0F0F)) for half in halves]
+def _columns(tile: Tile, form: int, line: Any) -> list[Any]:
+    b = tile.builder
+    if form == INT4:
+        words = tile.load(line, I32, 4)
+        halves = words, b.lshr(words, constant(words, 4))
+        return [b.and_(half, constant(half, 0x0F0F0F0F)) for half in halves]
+    if run_of(form) == 4:
+        return [tile.load(line, I32, 4, half * 4 * LANES) for half in (0, 1)]
+    pairs = (_as(b, tile.load(line, I16, 2, half * 2 * LANES), I8) for half in (0, 1))
+    return [_as(b, b.sext(each, ir.VectorType(I16, 2 * tile.width)), I32) for each in pairs]
 
 
 def _emit_group(tile: Tile, form: int, x: Any, group: Any) -> None:
-    b, scales_at = tile.builder, CODE_BYTES[form]
+    b, scales_at, row_bytes = tile.builder, CODE_BYTES[form], row_group_bytes(form)
+    integers, steps = ir.VectorType(I32, tile.width), GROUP // run_of(form)
 
-    def of_row(row: int, offset: int, kind: Any) -> Any:
-        return spread(b, b.load(at(b, x, kind, row * ROW_GROUP_BYTES + offset)), tile.width)
+    def of_row(base: Any, row: int, offset: int, kind: Any) -> Any:
+        return spread(b, b.load(at(b, base, kind, row * row_bytes + offset)), tile.width)
 
-    sums = [[of_row(row, GROUP + 4, I32)] * 2 for row in range(tile.rows)]
-    if form == INT4:
-        for half in (0, 1):
-            zeros = tile.load(group, I8, 1, scales_at + 2 * PANEL + half * LANES)
-            for own in sums:
-                own[half] = b.mul(own[half], b.zext(zeros, own[half].type))
-    for step in range(GROUP // 4):
-        columns = _columns(tile, form, group, step)
-        for row in range(tile.rows):
-            codes = of_row(row, 4 * step, I32)
-            sums[row] = [_dot(b, form, sums[row][half], columns[half], codes) for half in (0, 1)]
+    sums = [[cgutils.alloca_once(b, integers) for _ in range(2)] for _ in range(tile.rows)]
+    for own in itertools.chain(*sums):
+        b.store(integers(None), own)
+    # Unrolled whole, the sums are reordered until they no longer fit the registers.
+    unrolled = steps if TARGET.wide or tile.rows == 1 else UNROLLED_STEPS
+    with loop(b, steps // unrolled) as index:
+        for part in range(unrolled):
+            step = advanced(b, I64(part), index, unrolled)
+            columns = _columns(tile, form, advanced(b, group, step, scales_at // steps))
+            for row, pair in enumerate(sums):
+                codes = of_row(advanced(b, x, step, 4), row, 0, I32)
+                for own, column in zip(pair, columns, strict=True):
+                    added = _in_registers(b, partial(_dot, b, form), b.load(own), column, codes)
+                    b.store(added, own)
     for half in (0, 1):
         scales = tile.load_floats(FLOAT16, group, scales_at + half * 2 * LANES)
         for row in range(tile.rows):
-            total, scale = tile.sums[row][half], b.fmul(scales, of_row(row, GROUP, F32))
-            exact = b.sitofp(sums[row][half], tile.floats)
-            b.store(emit_fma(b, exact, scale, b.load(total)), total)
+            exact, excess = b.load(sums[row][half]), of_row(x, row, row_bytes - 4, I32)
+            if form == INT4:
+                zeros = b.zext(
+                    tile.load(group, I8, 1, scales_at + 2 * PANEL + half * LANES), integers
+                )
+                if TARGET.has_only_pairs:
+                    pairs = partial(_in_registers, b, partial(_add_pairs, b))
+                    exact = b.add(pairs(exact, constant(exact, 0x10001)), pairs(excess, zeros))
+                else:
+                    exact = b.add(exact, b.mul(excess, zeros))
+            elif INT8_OFFSET:
+                exact = b.add(exact, excess)
+            total, scale = tile.sums[row][half], b.fmul(scales, of_row(x, row, row_bytes - 8, F32))
+            b.store(emit_fma(b, b.sitofp(exact, tile.floats), scale, b.load(total)), total)
 
 
 @primitive
@@ -110,16 +159,16 @@ def integer_tile(literal_form: Any, *_: Any) -> Any:
 
     def emit(b: Any, _: Any, *arguments: Any) -> None:
         out, row_bytes, x, rows, panel, groups, bias, ahead, pace = arguments
+        lookahead = Lookahead(b, ahead, pace)
 
         def emit_tile(tile: Tile) -> None:
-            lookahead = Lookahead(tile, ahead, pace)
             tile.start(bias)
             with loop(b, groups) as index:
                 lookahead.lines_read(-(-GROUP_BYTES[form] // 64))
-                inputs = advanced(b, x, index, tile.rows * ROW_GROUP_BYTES)
+                inputs = advanced(b, x, index, tile.rows * row_group_bytes(form))
                 _emit_group(tile, form, inputs, advanced(b, panel, index, GROUP_BYTES[form]))
             tile.finish(out, row_bytes)
 
-        for_each_height(b, rows, TARGET.integer_rows, emit_tile, whole_up_to=1)
+        for_each_height(b, rows, TARGET.integer_rows, emit_tile)
 
     return types.void, emit

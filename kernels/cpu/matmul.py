@@ -10,14 +10,20 @@ from torch import Tensor
 from triolet.kernels.cpu import simd
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
 from triolet.kernels.cpu.float_tiles import float_tile
-from triolet.kernels.cpu.integer_tiles import GROUP, ROW_GROUP_BYTES, code_offset, integer_tile
-from triolet.kernels.cpu.native import pointer, shifted
+from triolet.kernels.cpu.integer_tiles import (
+    GROUP,
+    code_offset,
+    integer_tile,
+    row_group_bytes,
+    run_of,
+)
+from triolet.kernels.cpu.native import address_of, pointer, shifted
 from triolet.kernels.cpu.packing import Panels
 from triolet.kernels.cpu.pool import Operation
 from triolet.kernels.cpu.rowwise import row_of
 from triolet.kernels.cpu.simd import LANES, load, load_before, store, store_before
 from triolet.kernels.cpu.target import TARGET
-from triolet.kernels.cpu.tiles import INT8, PANEL
+from triolet.kernels.cpu.tiles import FLOAT32, INT8, PANEL
 from triolet.kernels.interface import Routing
 
 ROW_BLOCK_BYTES = 400_000  # of arranged rows, which should stay in L2 while the panels stream by
@@ -29,7 +35,9 @@ ARRANGED, ROW_BYTES, ROWS, PARTS, TALLEST, EXPERTS, STARTS, PAIRS, OWN = range(9
 
 
 def arranged_row_bytes(matrix: Panels) -> int:
-    return matrix.groups * (ROW_GROUP_BYTES if matrix.form >= INT8 else 4 * matrix.group)
+    return matrix.groups * (
+        row_group_bytes(matrix.form) if matrix.form >= INT8 else 4 * matrix.group
+    )
 
 
 def matmul(
@@ -51,7 +59,7 @@ def matmul(
     weights = (matrix.data, panels, panel_bytes, matrix.groups, matrix.group // LANES, matrix.bias)
     return [
         Operation(
-            compiled(_arrange, is_integer),
+            compiled(_arrange, matrix.form if is_integer else FLOAT32),
             parts * tiles,
             (*common, *source, source_width),
             4 * matrix.inputs,
@@ -86,23 +94,27 @@ def _pair_at(args: Pointer, row: int) -> int:
 
 
 @inline
-def _quantize_row(target: int, stride: int, x: Pointer, inputs: int, offset: int) -> None:
+def _quantize_row(codes: Pointer, stride: int, x: Pointer, inputs: int, offset: int) -> None:
+    """`stride` counts codes, which are of whichever type the pointer is."""
     for start in range(0, inputs, GROUP):
         low, high = load_before(x, start, inputs, 0.0), load_before(x, start + LANES, inputs, 0.0)
         peak = simd.largest(simd.larger(simd.absolute(low), simd.absolute(high)))
         inverse = np.float32(127) / max(peak, np.float32(1e-30))
         low, high = simd.rounded(low * inverse), simd.rounded(high * inverse)
         code_sum = simd.total(low + high)
-        store(pointer(target, np.int8), 0, simd.larger(low, -127.0))
-        store(pointer(target, np.int8), LANES, simd.larger(high, -127.0))
+        store(codes, 0, simd.larger(low, -127.0))
+        store(codes, LANES, simd.larger(high, -127.0))
         # Codes cannot hold a NaN, so it goes on through the scale.
-        is_nan = np.isnan(code_sum)
-        pointer(target + GROUP, np.float32)[0] = code_sum if is_nan else peak / np.float32(127)
-        pointer(target + GROUP, np.int32)[1] = 0 if is_nan else -offset * int(code_sum)
-        target += stride
+        is_nan, after = np.isnan(code_sum), address_of(codes, GROUP)
+        pointer(after, np.float32)[0] = code_sum if is_nan else peak / np.float32(127)
+        pointer(after, np.int32)[1] = 0 if is_nan else -offset * int(code_sum)
+        codes = shifted(codes, stride)
 
 
-def _arrange(is_integer: bool) -> Task:
+def _arrange(form: int) -> Task:
+    is_integer, group_bytes = form >= INT8, row_group_bytes(form)
+    code, code_bytes = (np.int16, 2) if run_of(form) == 2 else (np.int8, 1)
+
     def task(args: Pointer, index: int, scratch: int) -> None:
         expert, base, rows = _part(args, index // args[OWN])
         tile, tiles = index % args[OWN], (rows + args[TALLEST] - 1) // args[TALLEST]
@@ -120,8 +132,8 @@ def _arrange(is_integer: bool) -> Task:
                     pointer(scratch, np.float32)[column] = x[order[column]]
                 x = pointer(scratch, np.float32)
             if is_integer:
-                own = target + row * ROW_GROUP_BYTES
-                _quantize_row(own, height * ROW_GROUP_BYTES, x, inputs, args[OWN + 5])
+                own = pointer(target + row * group_bytes, code)
+                _quantize_row(own, height * group_bytes // code_bytes, x, inputs, args[OWN + 5])
             else:
                 for start in range(0, args[ROW_BYTES] // 4, LANES):
                     vector = load_before(x, start, inputs, 0.0)
@@ -131,7 +143,7 @@ def _arrange(is_integer: bool) -> Task:
 
 
 def _multiply(form: int) -> Task:
-    is_integer = form >= INT8
+    is_integer, one_pass = form >= INT8, TARGET.rows_in_one_pass
 
     def task(args: Pointer, index: int, scratch: int) -> None:
         out, outputs, panels, panel_bytes = args[OWN], args[OWN + 1], args[OWN + 3], args[OWN + 4]
@@ -143,8 +155,9 @@ def _multiply(form: int) -> Task:
         weights, column = args[OWN + 2] + (expert * panels + panel) * panel_bytes, panel * PANEL
         bias = args[OWN + 7] + 4 * column
         # The tiles share the fetching of the next panel, so that memory is busy all the time.
-        pace = (63 + tiles) // tiles
-        ahead = weights + (STREAM_AHEAD if tiles == 1 else panel_bytes)
+        passes = tiles * (1 if (rows + tiles - 1) // tiles <= one_pass else 2)
+        pace = (63 + passes) // passes
+        ahead = weights + (STREAM_AHEAD if passes == 1 else panel_bytes)
         is_direct = column + PANEL <= outputs and not args[PAIRS]
         first = base
         for tile in range(tiles):

@@ -9,7 +9,7 @@ from torch.nn.functional import pad
 
 from triolet.kernels.cpu import tiles
 from triolet.kernels.cpu.float_tiles import FP8_GAIN, HEADER_BYTES, LINE_BYTES
-from triolet.kernels.cpu.integer_tiles import GROUP, GROUP_BYTES, INT8_OFFSET
+from triolet.kernels.cpu.integer_tiles import GROUP, GROUP_BYTES, INT8_OFFSET, run_of
 from triolet.kernels.cpu.memory import Arena
 from triolet.kernels.cpu.simd import LANES
 from triolet.kernels.cpu.tiles import PANEL
@@ -85,11 +85,11 @@ def _group_parts(weight: Tensor | Quantized, rows: slice, form: int, group: int)
     scales = _in_groups(weight.scales[rows], 1)
     if form in (tiles.SCALED_INT8, tiles.SCALED_FP8):
         return [scales.float() * (FP8_GAIN if form == tiles.SCALED_FP8 else 1), codes]
-    in_fours = codes.unflatten(2, (-1, 4)).transpose(3, 4)
+    runs = codes.unflatten(2, (-1, run_of(form))).transpose(3, 4)
     if weight.zeros is None:
-        return [in_fours + INT8_OFFSET, scales]
+        return [runs + INT8_OFFSET, scales]
     zeros = _in_groups(weight.zeros[rows], 1)
-    nibbles = in_fours[..., :LANES, :] | in_fours[..., LANES:, :] << 4
+    nibbles = runs[..., :LANES, :] | runs[..., LANES:, :] << 4
     return (
         [nibbles, scales, zeros] if form == tiles.INT4 else [scales.float(), zeros.half(), nibbles]
     )

@@ -13,7 +13,7 @@ from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 from triolet.kernels.cpu.compiling import inline
-from triolet.kernels.cpu.native import F32, I8, I32, I64, call, primitive
+from triolet.kernels.cpu.native import F32, I32, I64, call, primitive
 
 LANES = 16
 Vector: TypeAlias = Any
@@ -158,14 +158,15 @@ def load(base: Any, index: Any) -> Any:
 
 @primitive
 def store(base: Any, index: Any, vector: Any) -> Any:
-    """Through a uint16 pointer this stores float16, and through an int8 pointer whole numbers."""
+    """Through a uint16 pointer this stores float16, and through a signed one whole numbers."""
     element = base.dtype
 
     def emit(builder: Any, base: Any, index: Any, vector: Any) -> None:
         if element == types.uint16:
             vector = builder.fptrunc(vector, _HALVES)
-        elif element == types.int8:
-            vector = builder.trunc(builder.fptosi(vector, _INTS), ir.VectorType(I8, LANES))
+        elif element in (types.int8, types.int16):
+            narrow = ir.VectorType(ir.IntType(element.bitwidth), LANES)
+            vector = builder.trunc(builder.fptosi(vector, _INTS), narrow)
         builder.store(vector, _vector_at(builder, base, index, vector.type), align=1)
 
     return types.void, emit

@@ -31,7 +31,17 @@ class Target:
     @property
     def integer_rows(self) -> int:
         """Likewise for integer tiles, which keep two sums for each output."""
-        return 6 if self.wide else 4
+        return 6 if self.wide else 5 if self.has_only_pairs else 4
+
+    @property
+    def rows_in_one_pass(self) -> int:
+        """A taller tile takes half a panel at a time. A low one needs it all, for enough sums."""
+        return self.float_rows if self.wide else 2
+
+    @property
+    def has_only_pairs(self) -> bool:
+        """Whether its widest integer product sums two terms, and not four."""
+        return "avx2" in self.features and not self.unsigned_dot
 
 
 def _detect() -> Target:

@@ -78,9 +78,7 @@ def advanced(builder: Any, base: Any, count: Any, size: Any) -> Any:
     return builder.add(base, builder.mul(count, I64(size) if isinstance(size, int) else size))
 
 
-def for_each_height(
-    builder: Any, rows: Any, tallest: int, emit: Callable[[Tile], None], whole_up_to: int = 2
-) -> None:
+def for_each_height(builder: Any, rows: Any, tallest: int, emit: Callable[[Tile], None]) -> None:
     """Emit a tile of every height, and a jump to the one for `rows`."""
     done = builder.append_basic_block("tile.done")
     switch = builder.switch(rows, done)
@@ -88,9 +86,7 @@ def for_each_height(
         block = builder.append_basic_block(f"tile.{height}")
         switch.add_case(I64(height), block)
         builder.position_at_end(block)
-        # With narrow registers a tall tile takes two passes. A low one needs the whole panel, to
-        # have enough independent sums.
-        width = LANES if TARGET.wide or height <= whole_up_to else LANES // 2
+        width = LANES if height <= TARGET.rows_in_one_pass else LANES // 2
         for first in range(0, LANES, width):
             emit(Tile(builder, height, first, width))
         builder.branch(done)
@@ -114,14 +110,14 @@ def loop(builder: Any, count: Any) -> Iterator[Any]:
 class Lookahead:
     """Prefetches from `start` onwards, `pace` bytes further for each line that a tile reads."""
 
-    def __init__(self, tile: Tile, start: Any, pace: Any) -> None:
-        self._tile, self._pace = tile, pace
-        self._next = cgutils.alloca_once(tile.builder, I64)
-        tile.builder.store(start, self._next)
+    def __init__(self, builder: Any, start: Any, pace: Any) -> None:
+        self._builder, self._pace = builder, pace
+        self._next = cgutils.alloca_once(builder, I64)
+        builder.store(start, self._next)
 
     def lines_read(self, count: int) -> None:
-        b = self._tile.builder
-        for _ in range(count if self._tile.first == 0 else 0):  # a second pass reads them again
+        b = self._builder
+        for _ in range(count):
             emit_prefetch(b, at(b, b.load(self._next), F32))
             b.store(b.add(b.load(self._next), self._pace), self._next)
 
