@@ -15,6 +15,8 @@ from triolet.model.step import MAX_LOGPROBS, LogitRow, Sampled, StepOutOfMemory
 from triolet.model.stepper import Stepper
 from triolet.scheduler.batch import FAILED, Batch
 
+_unscored = cache(Sampled)  # one for each token of the vocabulary at most
+
 
 class _HostBuffers:
     """What one step reads from the host and writes back. They are its own until `wait` returns."""
@@ -85,8 +87,8 @@ class ModelRunner:
 
     def _read(self, host: _HostBuffers, wanted: list[int]) -> list[Sampled]:
         host.wait()
-        results = list(map(Sampled, host.tokens[: len(wanted), 0].tolist()))
-        for index, count in enumerate(wanted):
+        results = list(map(_unscored, host.tokens[: len(wanted), 0].tolist()))
+        for index, count in enumerate(wanted if max(wanted, default=-1) >= 0 else ()):
             if count >= 0 and (token := results[index].token) != FAILED:
                 end = 1 + min(count, self.capacity.vocab_size)
                 logprob, *others = host.logprobs[index, :end].tolist()

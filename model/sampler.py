@@ -2,79 +2,67 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
+from numpy.typing import NDArray
 
 from triolet.kernels.interface import SamplePlan
-from triolet.model.step import LogitRow, SamplerSettings, TokenMask
+from triolet.model.step import LogitRow, TokenMask
 
 _NO_MASKS = np.zeros((0, 0), np.int32)
-_WORD = 2**64 - 1
+_USUAL_FIELDS = attrgetter("key", "temperature", "top_k", "top_p", "min_p")
 
 
-def uniform(key: int, position: int) -> float:
-    """SplitMix64 at an offset: a draw depends on the key and the position, and nothing else."""
-    state = (key + (position + 1) * 0x9E3779B97F4A7C15) & _WORD
-    state = ((state ^ state >> 30) * 0xBF58476D1CE4E5B9) & _WORD
-    state = ((state ^ state >> 27) * 0x94D049BB133111EB) & _WORD
-    return ((state ^ state >> 31) >> 40) / 2**24  # as many bits as a float32 holds
+def uniforms(keys: Sequence[int], positions: Sequence[int]) -> NDArray[np.float32]:
+    """SplitMix64 at an offset: a draw depends on its key and its position, and nothing else."""
+    word = np.uint64
+    state = np.array(keys, word) + (np.array(positions, word) + word(1)) * word(0x9E3779B97F4A7C15)
+    state = (state ^ state >> word(30)) * word(0xBF58476D1CE4E5B9)
+    state = (state ^ state >> word(27)) * word(0x94D049BB133111EB)
+    top = (state ^ state >> word(31)) >> word(40)  # as many bits as a float32 holds
+    return top.astype(np.float32) / np.float32(2**24)
 
 
 def plan_sampling(rows: Sequence[LogitRow]) -> SamplePlan:
-    floats: list[float] = []
-    integers: list[int] = []
+    everyone, _, positions, _ = zip(*rows, strict=True)
+    keys, temperature, top_k, top_p, min_p = zip(*map(_USUAL_FIELDS, everyone), strict=True)
+    forced, logprobs, mask_index = np.full((3, len(rows)), -1, np.int32)
+    edit_counts = np.zeros(1 + len(rows), np.int32)
     masks: list[TokenMask] = []
-    edit_starts, edit_tokens = [0], list[int]()
-    penalties, shifts = list[float](), list[float]()
-    for row in rows:
-        settings, position = row.settings, row.position
+    edit_tokens, penalties, shifts = list[int](), list[float](), list[float]()
+    for index, (settings, history, position, mask) in enumerate(rows):
         if position < settings.prompt_length:
-            floats += (0.0, 1.0, 0.0, 0.0)
-            integers += (0, row.history[position], _count(settings.prompt_logprobs), -1)
-        else:
-            draw = uniform(settings.key, position) if settings.temperature else 0.0
-            mask_index = -1 if row.mask is None else len(masks)
-            floats += (settings.temperature, settings.top_p, settings.min_p, draw)
-            integers += (settings.top_k, -1, _count(settings.logprobs), mask_index)
-            if row.mask is not None:
-                masks.append(row.mask)
-            if _has_edits(settings):
-                repeated, shift_of = _edits(row)
-                tokens = repeated.union(shift_of)
-                edit_tokens += tokens
-                penalties += [settings.repetition_penalty if t in repeated else 1 for t in tokens]
-                shifts += [shift_of.get(token, 0.0) for token in tokens]
-        edit_starts.append(len(edit_tokens))
-    temperature, top_p, min_p, draws = np.array(floats, np.float32).reshape(-1, 4).T.copy()
-    top_k, forced, logprobs, mask_indices = np.array(integers, np.int32).reshape(-1, 4).T.copy()
+            forced[index] = history[position]
+            if settings.prompt_logprobs is not None:
+                logprobs[index] = settings.prompt_logprobs
+            continue
+        if settings.logprobs is not None:
+            logprobs[index] = settings.logprobs
+        if mask is not None:
+            mask_index[index] = len(masks)
+            masks.append(mask)
+        if settings.has_edits:
+            repeated, shift_of = _edits(rows[index])
+            tokens = repeated.union(shift_of)
+            edit_tokens += tokens
+            edit_counts[1 + index] = len(tokens)
+            penalties += [settings.repetition_penalty if t in repeated else 1 for t in tokens]
+            shifts += [shift_of.get(token, 0.0) for token in tokens]
     return SamplePlan(
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        min_p=min_p,
-        uniform=draws,
+        temperature=np.array(temperature, np.float32),
+        top_k=np.array(top_k, np.int32),
+        top_p=np.array(top_p, np.float32),
+        min_p=np.array(min_p, np.float32),
+        uniform=uniforms(keys, positions),
         forced=forced,
         logprobs=logprobs,
-        mask_index=mask_indices,
+        mask_index=mask_index,
         masks=np.stack(masks) if masks else _NO_MASKS,
-        edit_starts=np.array(edit_starts, np.int32),
+        edit_starts=edit_counts.cumsum(dtype=np.int32),
         edit_tokens=np.array(edit_tokens, np.int32),
         edit_penalties=np.array(penalties, np.float32),
         edit_shifts=np.array(shifts, np.float32),
-    )
-
-
-def _count(alternatives: int | None) -> int:
-    return -1 if alternatives is None else alternatives
-
-
-def _has_edits(settings: SamplerSettings) -> bool:
-    return bool(
-        settings.repetition_penalty != 1
-        or settings.presence_penalty
-        or settings.frequency_penalty
-        or settings.logit_bias
-        or settings.min_tokens
     )
 
 

@@ -3,6 +3,7 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.step import Capacity
-from triolet.scheduler.batch import PLACEHOLDER, Batch
+from triolet.scheduler.batch import PLACEHOLDER, Batch, Span
 
 
 class StepShape(NamedTuple):
@@ -60,64 +61,52 @@ class Stager:
         self._capacity = capacity
         self._buckets = buckets
         # Both describe only the latest batch, so a sequence that leaves needs no release.
-        self._last_logit_row: dict[int, int] = {}
+        self._logit_ends: dict[int, int] = {}
         self._tables: dict[int, tuple[tuple[int, ...], bytes]] = {}
+        self._padding = Span(-1, 0, (0,), (capacity.limits.num_blocks,), 0)  # in the null block
 
     def stage(self, batch: Batch, out: NDArray[np.int32]) -> StepShape:
-        tokens: list[int] = []
-        positions: list[int] = []
-        slots: list[int] = []
-        table_starts: list[int] = []
-        span_starts: list[int] = []
-        logit_rows: list[int] = []
-        earlier_rows, self._last_logit_row = self._last_logit_row, {}
-        earlier_tables, self._tables = self._tables, {}
-        table_words, self.has_placeholders = 0, False
-        for span in batch.spans:
-            key, start, blocks, first = span.sequence_id, span.start, span.blocks, len(tokens)
-            span_starts.append(first)
-            tokens += span.tokens
-            if tokens[first] == PLACEHOLDER:
-                tokens[first], self.has_placeholders = -1 - earlier_rows[key], True
-            if len(tokens) == first + 1:  # the usual case, kept short
-                positions.append(start)
-                slots.append(blocks[start // BLOCK_SIZE] * BLOCK_SIZE + start % BLOCK_SIZE)
-                table_starts.append(table_words)
-            else:
-                places = range(start, span.end)
-                positions += places
-                slots += [blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in places]
-                table_starts += [table_words] * len(places)
-            if span.logit_rows:
-                logit_rows += range(len(tokens) - span.logit_rows, len(tokens))
-                self._last_logit_row[key] = len(logit_rows) - 1
-            # A table changes once in 16 tokens, and converting it is most of the work here.
-            if (table := earlier_tables.get(key)) is None or table[0] is not blocks:
-                table = blocks, array("i", blocks).tobytes()
-            self._tables[key] = table
-            table_words += len(blocks)
-        tables = b"".join([packed for _, packed in self._tables.values()])
+        spans = batch.spans
+        decoding, replayed = {len(span.tokens) for span in spans} == {1}, self._buckets is None
+        if padded := bool(self._buckets and decoding):
+            assert self._buckets is not None
+            bucket = self._buckets[bisect_left(self._buckets, len(spans))]
+            spans, replayed = spans + (self._padding,) * (bucket - len(spans)), True
+        keys, starts, runs, blocks, logit_counts, _ = zip(*spans, strict=True)
+        lengths = np.array(list(map(len, runs)))
+        ends, logit_ends = lengths.cumsum(), np.cumsum(logit_counts)
+        rows, tokens = int(ends[-1]), list(chain.from_iterable(runs))
 
-        decoding, replayed = len(tokens) == len(batch.spans), self._buckets is None
-        if self._buckets and decoding:
-            replayed, null_block = True, self._capacity.limits.num_blocks
-            padding = range(len(tokens), self._buckets[bisect_left(self._buckets, len(tokens))])
-            tokens += [0] * len(padding)
-            positions += [0] * len(padding)
-            slots += [null_block * BLOCK_SIZE] * len(padding)
-            table_starts += range(table_words, table_words + len(padding))
-            tables += array("i", [null_block]).tobytes() * len(padding)
-            span_starts += padding
-            logit_rows += [0] * (len(tokens) - len(logit_rows))
-        rows = len(tokens)
-        span_starts += [rows] * (spans_of(self._capacity, rows) + 1 - len(span_starts))
-        sections = sections_of(self._capacity, rows)
-        columns = logit_rows, tokens, positions, slots, table_starts, span_starts
-        for start, values in zip(sections, columns, strict=False):
+        self.has_placeholders = PLACEHOLDER in tokens
+        if self.has_placeholders:
+            for key, last in zip(keys, (ends - 1).tolist(), strict=True):
+                if tokens[last] == PLACEHOLDER:
+                    tokens[last] = -self._logit_ends[key]
+        self._logit_ends = dict(zip(keys, logit_ends.tolist(), strict=True))
+
+        tables = np.frombuffer(self._join_tables(keys, blocks), np.int32)
+        table_starts = np.cumsum([0, *map(len, blocks)])[:-1].repeat(lengths)
+        positions = np.arange(rows) + (starts + lengths - ends).repeat(lengths)
+        slots = tables[table_starts + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
+        logit_rows = np.arange(logit_ends[-1]) + (ends - logit_ends).repeat(logit_counts)
+        logit_count = rows if padded else len(logit_rows)
+
+        at = sections_of(self._capacity, rows)
+        out[len(logit_rows) : logit_count] = 0
+        out[at.span_starts : at.tables] = rows
+        columns = logit_rows, tokens, positions, slots, table_starts, ends - lengths, tables
+        for start, values in zip(at, columns, strict=True):
             out[start : start + len(values)] = values
-        words = sections.tables + len(tables) // 4
-        out[sections.tables : words] = np.frombuffer(tables, np.int32)
-        return StepShape(rows, len(logit_rows), words, decoding, replayed)
+        return StepShape(rows, logit_count, at.tables + len(tables), decoding, replayed)
+
+    def _join_tables(self, keys: Sequence[int], tables: Sequence[tuple[int, ...]]) -> bytes:
+        """A table changes once in 16 tokens, so its bytes are kept from the step before."""
+        entries = [
+            old if old is not None and old[0] is table else (table, array("i", table).tobytes())
+            for old, table in zip(map(self._tables.get, keys), tables, strict=True)
+        ]
+        self._tables = dict(zip(keys, entries, strict=True))
+        return b"".join([packed for _, packed in entries])
 
 
 def spans_of(capacity: Capacity, rows: int) -> int:

@@ -1,7 +1,7 @@
 """What the step loop and a runner say to each other. Imports no torch."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import attrs
 import numpy as np
@@ -33,10 +33,15 @@ class SamplerSettings:
     stop_ids: frozenset[int] = frozenset()  # forbidden until `min_tokens` have been generated
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     prompt_logprobs: int | None = None
+    has_edits: bool = attrs.field(init=False)
+
+    @has_edits.default
+    def _any_edits(self) -> bool:
+        penalties = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
+        return bool(penalties or self.logit_bias or self.min_tokens)
 
 
-@attrs.frozen
-class LogitRow:
+class LogitRow(NamedTuple):
     """What to do with one row of logits: draw the token at `position`, or score it."""
 
     settings: SamplerSettings
@@ -47,8 +52,7 @@ class LogitRow:
     mask: TokenMask | None = None
 
 
-@attrs.frozen
-class Sampled:
+class Sampled(NamedTuple):
     token: int  # FAILED if the row had no finite answer
     logprob: float | None = None  # before penalties, temperature and filters
     top: tuple[tuple[int, float], ...] = ()  # (token, logprob), likeliest first

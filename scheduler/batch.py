@@ -1,6 +1,10 @@
-"""The values that go into and come out of the scheduler."""
+"""The values that go into and come out of the scheduler.
 
-from typing import Literal
+Here and in the step loop, those made for every sequence in every step are named tuples, which cost
+a third of what a frozen attrs class does to make.
+"""
+
+from typing import Literal, NamedTuple
 
 import attrs
 
@@ -26,8 +30,7 @@ class Job:
     score_prompt: bool = False
 
 
-@attrs.frozen
-class Span:
+class Span(NamedTuple):
     """One sequence's rows in a step. A snapshot: nothing that happens later changes it."""
 
     sequence_id: int
@@ -49,8 +52,7 @@ class Batch:
     started: tuple[int, ...] = ()  # sequences that left the queue for the first time
 
 
-@attrs.frozen
-class Progress:
+class Progress(NamedTuple):
     """What a step did for one sequence. Rows index the step's logit rows."""
 
     sequence_id: int

@@ -60,10 +60,21 @@ class Scheduler:
         """Plan a step of at most `budget` rows. It is empty if nothing can advance just now."""
         self._batch_number += 1
         plan = _Plan(budget, self.limits.max_logit_rows)
-        younger = len(self.running)
-        for sequence in list(self.running.values()):
+        younger, size = len(self.running), self.limits.block_size
+        for key, sequence in list(self.running.items()):
             younger -= 1
-            if plan.rows > 0 and sequence.job.id in self.running:
+            if plan.rows <= 0 or key not in self.running:
+                continue
+            start, known = sequence.launched, sequence.known
+            # The usual case, kept short: one more token, in a block that it already has.
+            is_decoding = start + 1 == known <= sequence.computed + 2
+            if is_decoding and known < sequence.max_length and start % size:
+                token = sequence.tokens[start] if start < len(sequence.tokens) else PLACEHOLDER
+                plan.spans.append(Span(key, start, (token,), sequence.blocks, 1))
+                plan.rows -= 1
+                plan.logit_rows -= 1
+                sequence.launched, sequence.known = known, known + 1
+            else:
                 self._advance(sequence, plan, reserved=younger)
         while plan.rows > 0 and plan.logit_rows > 0 and not plan.preempted:
             if (admitted := self._admit(plan)) is None:
@@ -73,23 +84,35 @@ class Scheduler:
             self._add_drafts(plan, self.limits.max_draft_rows - (budget - plan.rows))
         return Batch(self._batch_number, tuple(plan.spans), tuple(plan.started))
 
-    def owner(self, batch: Batch, span: Span) -> Sequence | None:
-        """The span's sequence, unless it ended or was preempted after the batch was planned."""
-        sequence = self.running.get(span.sequence_id)
-        return sequence if sequence is not None and sequence.admitted_at <= batch.number else None
+    def owners(self, batch: Batch) -> list[Sequence | None]:
+        """Each span's sequence, unless it ended or was preempted after the batch was planned."""
+        found, number = [self.running.get(span.sequence_id) for span in batch.spans], batch.number
+        return [s if s is not None and s.admitted_at <= number else None for s in found]
 
     def commit(self, batch: Batch, sampled: abc.Sequence[int]) -> list[Progress]:
         """Take a finished step's tokens, one for each logit row."""
         progress = []
-        row = 0
-        for span in batch.spans:
-            if (sequence := self.owner(batch, span)) is not None:
-                if span.logit_rows:
-                    tokens = sampled[row : row + span.logit_rows]
-                    progress.append(self._accept(sequence, span, tokens, row))
-                else:
-                    self._mark_computed(sequence, span.end)
-            row += span.logit_rows
+        row, usual, size = 0, 0, self.limits.block_size
+        for span, sequence in zip(batch.spans, self.owners(batch), strict=True):
+            key, start, _, _, logit_rows, _ = span
+            if sequence is None:
+                pass
+            elif (  # the usual case, kept short: one token, which ends neither it nor a block
+                logit_rows == 1
+                and (end := start + 1) == len(sequence.tokens) < sequence.max_length - 1
+                and end % size
+                and (token := sampled[row]) != FAILED
+                and token not in sequence.job.stop_ids
+            ):
+                sequence.tokens.append(token)
+                sequence.computed, usual = end, usual + 1
+                progress.append(Progress(key, row, 0, 1, sequence.cached_tokens, None))
+            elif logit_rows:
+                progress.append(self._accept(sequence, span, sampled[row : row + logit_rows], row))
+            else:
+                self._mark_computed(sequence, span.end)
+            row += logit_rows
+        self._totals["generated"] += usual
         return progress
 
     def statistics(self) -> Statistics:
@@ -147,7 +170,7 @@ class Scheduler:
         start, known = sequence.launched, sequence.known
         if start >= known or (known >= sequence.max_length and known > len(sequence.tokens)):
             return  # a step in flight has all that is left to do
-        if known - start == 1:  # the usual case, kept short
+        if known - start == 1:
             end, logit_rows = known, 1
         else:
             first_logit = max(start, sequence.first_logit)

@@ -1,6 +1,7 @@
 """What the commands that run an engine share: their log, and how they end."""
 
 import contextlib
+import gc
 import logging
 import os
 import sys
@@ -12,10 +13,19 @@ from triolet.server.engine.errors import EngineError
 
 logger = logging.getLogger("triolet.cli")
 
+YOUNG_OBJECTS = 20_000  # more than a step of a large batch makes, so most die before a collection
+
 
 def start_logging(level: str) -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
     logging.getLogger("triolet").setLevel(level.upper())
+
+
+def calm_collector() -> None:
+    """For when the model has loaded. Or each full collection would walk all of torch."""
+    gc.collect()
+    gc.freeze()
+    gc.set_threshold(YOUNG_OBJECTS)
 
 
 def fail(error: BaseException) -> NoReturn:

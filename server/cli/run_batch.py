@@ -13,7 +13,7 @@ from tqdm import tqdm
 from triolet.model.errors import LoadError
 from triolet.server.batch.lines import BatchError, Line, read_lines
 from triolet.server.cli.flags import flags_of, options_from
-from triolet.server.cli.process import fail, leave, start_logging
+from triolet.server.cli.process import calm_collector, fail, leave, start_logging
 from triolet.server.cli.spellings import Forgiving
 from triolet.server.engine.engine import core_of, open_engine
 from triolet.server.engine.errors import EngineError
@@ -77,6 +77,7 @@ async def _run(model: str, options: EngineOptions, input_file: Path, output_file
                 nursery.start_soon(stop_on_signal)
                 if ledger.done < total:
                     async with open_engine(model, **attrs.asdict(options)) as engine:
+                        calm_collector()
                         with tqdm(
                             total=total, initial=ledger.done, unit="line", disable=None
                         ) as bar:

@@ -109,10 +109,10 @@ class StepLoop:
 
     def _logit_rows(self, batch: Batch) -> list[LogitRow]:
         rows: list[LogitRow] = []
-        for span in batch.spans:
+        for span, sequence in zip(batch.spans, self._scheduler.owners(batch), strict=True):
             if not span.logit_rows:
                 continue
-            if (sequence := self._scheduler.owner(batch, span)) is None:
+            if sequence is None:
                 rows += [_ABANDONED_ROW] * span.logit_rows
                 continue
             submission = self._submissions[span.sequence_id]
@@ -142,14 +142,11 @@ class StepLoop:
             return
         results = tuple(launched.results())
         for progress in self._scheduler.commit(launched.batch, [row.token for row in results]):
-            sequence_id, ending = progress.sequence_id, progress.ending
-            drawn = progress.first_row + progress.scored
-            tokens = results[drawn : drawn + progress.generated]
-            scores = results[progress.first_row : drawn]
+            sequence_id, first, scored, generated, cached_tokens, ending = progress
+            drawn = first + scored
+            tokens, scores = results[drawn : drawn + generated], results[first:drawn]
             error = NOT_FINITE if ending == "error" else ""
-            self._reports.append(
-                Report(sequence_id, tokens, scores, progress.cached_tokens, ending, error)
-            )
+            self._reports.append(Report(sequence_id, tokens, scores, cached_tokens, ending, error))
             if ending is not None:
                 self._release(sequence_id, ending)
             elif (constraint := self._submissions[sequence_id].constraint) is not None:
@@ -161,7 +158,7 @@ class StepLoop:
 
     def _shed(self, batch: Batch) -> None:
         """The step's newest sequence fails, so the same step is never tried twice."""
-        owners = [span.sequence_id for span in batch.spans if self._scheduler.owner(batch, span)]
+        owners = [each.job.id for each in self._scheduler.owners(batch) if each is not None]
         logger.warning("A step of %d sequences ran out of memory.", len(owners))
         if owners:
             self._fail(owners.pop(), MemoryError(OUT_OF_MEMORY))

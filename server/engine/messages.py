@@ -1,7 +1,7 @@
 """All that crosses between Trio and the step thread."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import attrs
 
@@ -46,8 +46,7 @@ class Stop:
 Command = Submit | Release | Stop
 
 
-@attrs.frozen
-class Report:
+class Report(NamedTuple):
     """One step's news for one sequence. With an ending, the sequence is already released."""
 
     sequence_id: int

@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 import socket
 import struct
 
@@ -116,14 +117,26 @@ class Link:
         with self._writing:
             try:
                 while self._outbox or not self.closing:
-                    if self._outbox:
-                        await self._write_some()
-                    else:
+                    if not self._outbox:
                         await self._writer.park()
+                    elif not self._write_at_once():
+                        await self._write_some()
+                    if self._waiting_for_room and not self.full:
+                        self._waiting_for_room.unpark_all()
                 if self._linger:
                     await self._wait_for_peer_to_finish()
             except (trio.BrokenResourceError, trio.ClosedResourceError, OSError) as error:
                 self._fail(error)
+
+    def _write_at_once(self) -> bool:
+        """A chunk nearly always fits the kernel's buffer, and a deadline would double its cost."""
+        if not isinstance(self.stream, trio.SocketStream) or self._writing.cancel_called:
+            return False
+        try:
+            del self._outbox[: os.write(self.socket.fileno(), self._outbox)]
+        except BlockingIOError:
+            return False
+        return True
 
     async def _write_some(self) -> None:
         data = self._outbox[:_WRITE_SIZE]
@@ -133,8 +146,6 @@ class Link:
             self._outbox.clear()
             self.abort(stalled=True)
         del self._outbox[: len(data)]
-        if self._waiting_for_room and not self.full:
-            self._waiting_for_room.unpark_all()
 
     async def _wait_for_peer_to_finish(self) -> None:
         self.socket.shutdown(socket.SHUT_WR)

@@ -12,6 +12,7 @@ import trio
 
 import triolet
 from tests.support.fake import open_fake_engine
+from tests.support.oracle import complete_together, random_prompts
 from tests.support.processes import TRIOLET, open_child
 from triolet.model.runner import ModelRunner
 from triolet.model.staging import buckets_up_to
@@ -20,9 +21,11 @@ from triolet.model.stepper import Stepper
 from triolet.scheduler.batch import Job, Limits
 from triolet.scheduler.scheduler import Scheduler
 from triolet.server.api.record import SequenceRecord
+from triolet.server.cli.process import calm_collector
 from triolet.server.engine.bridge import Bridge
 
 SEQUENCES, PROMPT, STEPS = 256, 1024, 400
+TORCH_CALLS = 20  # about as many as sampling makes; each lets go of the GIL
 DEVICE_SECONDS = 0.007  # about a large card's decode step
 
 
@@ -52,7 +55,8 @@ class IdleDevice(ModelRunner):
         )
 
         def sample(out, logits, plan):
-            out.tokens.numpy()[:, 0] = ord("a")
+            for _ in range(TORCH_CALLS):
+                out.tokens.fill_(ord("a"))
 
         def nothing(*_):
             pass
@@ -61,12 +65,13 @@ class IdleDevice(ModelRunner):
         model = SimpleNamespace(kernels=kernels, group=None, logits=torch.zeros(SEQUENCES, 1))
         model.forward = model.project = nothing
         super().__init__(Stepper(model, [], capacity), buckets_up_to(SEQUENCES))
-        self.full_steps, self._free_at, self._last = [], 0, 0
+        self.full_steps, self.intervals, self._free_at, self._last = [], [], 0, (0, 0)
 
     def sample(self, rows):
-        now = time.thread_time()
+        now = time.thread_time(), time.perf_counter()
         if len(rows) == SEQUENCES:
-            self.full_steps.append(now - self._last)
+            self.full_steps.append(now[0] - self._last[0])
+            self.intervals.append(now[1] - self._last[1])
         self._last = now
         done = self._free_at = max(self._free_at, time.perf_counter()) + DEVICE_SECONDS
         read = super().sample(rows)
@@ -84,8 +89,21 @@ async def main():
         if len(update.reports) == SEQUENCES:
             deliveries.append(time.thread_time() - began)
 
+    def report(name):
+        loop, delivery = (
+            1000 * statistics.median(each) for each in (runner.full_steps, deliveries)
+        )
+        pace = 1000 * statistics.median(runner.intervals)
+        print(f"{name}: {loop:.2f} ms in the loop, {delivery:.2f} to deliver; every {pace:.1f}")
+        for each in (runner.full_steps, runner.intervals, deliveries):
+            each.clear()
+
     Bridge._deliver, runner = timed_deliver, IdleDevice()
     async with open_fake_engine(runner) as engine, trio.open_nursery() as nursery:
+        calm_collector()
+        sampling = triolet.Sampling(max_tokens=STEPS, temperature=0)
+        await complete_together(engine, random_prompts([PROMPT] * SEQUENCES), sampling)
+        report("With one reader")
         chunk_times = []
         note = SequenceRecord.note
         SequenceRecord.note = lambda record, chunk: (
@@ -100,11 +118,9 @@ async def main():
         ) as child:
             await child.exit_status()
         nursery.cancel_scope.cancel()
-    loop, delivery = (1000 * statistics.median(times) for times in (runner.full_steps, deliveries))
-    print(f"A step of {SEQUENCES}: {loop:.2f} ms in the loop, {delivery:.2f} ms to deliver")
+    report("Over HTTP")
     middle = chunk_times[len(chunk_times) // 10 : -len(chunk_times) // 10]
     print(f"Meanwhile over HTTP: {len(middle) / (middle[-1] - middle[0]):.0f} chunks a second")
-    print(child.output)
 
 
 if __name__ == "__main__":

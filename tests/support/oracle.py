@@ -8,6 +8,8 @@ import trio
 
 import triolet
 from tests.support.fake import assert_idle
+from triolet.server.engine.engine import core_of
+from triolet.server.engine.output import fold
 
 TOLERANCE = 0.02
 INTERPRETER = {"kernels": "triton", "dtype": "float32", "max_model_len": 64}
@@ -27,17 +29,11 @@ def random_prompts(lengths, vocab_size=256, seed=0):
 
 
 async def complete_together(engine, prompts, samplings):
-    """`samplings` is one for all the prompts, or a list."""
-    replies = [None] * len(prompts)
-
-    async def complete(index):
-        sampling = samplings[index] if isinstance(samplings, list) else samplings
-        replies[index] = await engine.complete(prompts[index], sampling)
-
-    async with trio.open_nursery() as nursery:
-        for index in range(len(prompts)):
-            nursery.start_soon(complete, index)
-    return replies
+    """`samplings` is one for all the prompts, or a list. They enter the queue in one step."""
+    core, each = core_of(engine), samplings if isinstance(samplings, list) else [samplings] * len(prompts)
+    requests = [await core.prepare(*pair) for pair in zip(prompts, each, strict=True)]
+    async with core.admit(requests) as generations:
+        return [fold([chunk async for chunk in generation]) for generation in generations]
 
 
 async def assert_matches_reference(engine, reference, prompts, max_tokens=8, tolerance=TOLERANCE):
