@@ -1,5 +1,6 @@
 """How much of this machine the process may use, container limits included."""
 
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -26,6 +27,12 @@ def available_memory(root: Path = Path("/")) -> int:
             )
             available.append(int(limit[0]) - int(used[0]) + cache)
     return max(0, min(available))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what loading freed, which is about 100 MB."""
+    if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
+        trim(0)
 
 
 def compute_threads(root: Path = Path("/")) -> int:

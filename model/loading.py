@@ -57,6 +57,7 @@ def open_runner(
             cause = one_line(error.__cause__ or error)[:120]
             advice = "lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
             raise LoadError(f"too little GPU memory ({cause}); {advice}") from error
+        host.return_freed_memory()
         if group is not None and member.rank == 0:
             runner.announce = group.announce
         yield runner

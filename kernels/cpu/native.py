@@ -1,6 +1,5 @@
 """Pointers, atomics and calls for kernels: what C has and Numba lacks."""
 
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
+
+from triolet.kernels.cpu.target import TARGET
 
 I8, I16, I32, I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 F32 = ir.FloatType()
@@ -136,7 +137,7 @@ def relax(_: Any) -> Any:
     """Tell the processor that this is a spin loop."""
 
     def emit(builder: Any, _: Any) -> None:
-        if platform.machine() in ("x86_64", "AMD64"):
+        if "sse2" in TARGET.features:
             call(builder, "llvm.x86.sse2.pause", ir.VoidType())
 
     return types.void, emit

@@ -5,6 +5,7 @@ python -m tests.measure.host
 
 import statistics
 import time
+from queue import SimpleQueue
 from types import SimpleNamespace
 
 import torch
@@ -12,7 +13,7 @@ import trio
 
 import triolet
 from tests.support.fake import open_fake_engine
-from tests.support.oracle import complete_together, random_prompts
+from tests.support.oracle import random_prompts
 from tests.support.processes import TRIOLET, open_child
 from triolet.model.runner import ModelRunner
 from triolet.model.staging import buckets_up_to
@@ -23,6 +24,9 @@ from triolet.scheduler.scheduler import Scheduler
 from triolet.server.api.record import SequenceRecord
 from triolet.server.cli.process import calm_collector
 from triolet.server.engine.bridge import Bridge
+from triolet.server.engine.engine import core_of
+from triolet.server.engine.loop import StepLoop
+from triolet.server.engine.messages import Stop, Submit
 
 SEQUENCES, PROMPT, STEPS = 256, 1024, 400
 TORCH_CALLS = 20  # about as many as sampling makes; each lets go of the GIL
@@ -43,7 +47,9 @@ def scheduler_step_us(waiting):
 
 
 class IdleDevice(ModelRunner):
-    """Each step ends `DEVICE_SECONDS` after the one before it. Records the thread's own time."""
+    """Each step ends `seconds` after the one before it. Records the thread's own time."""
+
+    seconds = 0
 
     def __init__(self):
         capacity = Capacity(
@@ -73,9 +79,17 @@ class IdleDevice(ModelRunner):
             self.full_steps.append(now[0] - self._last[0])
             self.intervals.append(now[1] - self._last[1])
         self._last = now
-        done = self._free_at = max(self._free_at, time.perf_counter()) + DEVICE_SECONDS
+        done = self._free_at = max(self._free_at, time.perf_counter()) + self.seconds
         read = super().sample(rows)
         return lambda: time.sleep(max(0, done - time.perf_counter())) or read()
+
+
+def loop_alone_ms(requests):
+    """On this thread, so that nothing else wants the GIL, and with no wait for the device."""
+    runner, inbox = IdleDevice(), SimpleQueue()
+    inbox.put(Submit(tuple(request.submission(key) for key, request in enumerate(requests))))
+    StepLoop(runner, inbox, lambda update: update.statistics.running or inbox.put(Stop())).run()
+    return 1000 * statistics.median(runner.full_steps)
 
 
 async def main():
@@ -101,9 +115,13 @@ async def main():
     Bridge._deliver, runner = timed_deliver, IdleDevice()
     async with open_fake_engine(runner) as engine, trio.open_nursery() as nursery:
         calm_collector()
-        sampling = triolet.Sampling(max_tokens=STEPS, temperature=0)
-        await complete_together(engine, random_prompts([PROMPT] * SEQUENCES), sampling)
-        report("With one reader")
+        sampling, core = triolet.Sampling(max_tokens=STEPS, temperature=0), core_of(engine)
+        requests = [await core.prepare(p, sampling) for p in random_prompts([PROMPT] * SEQUENCES)]
+        print(f"The loop's work alone: {loop_alone_ms(requests):.2f} ms")
+        runner.seconds = DEVICE_SECONDS
+        async with (admission := core.admit(requests)):
+            await admission.leases[-1].released.wait()
+        report("In an engine, unread")
         chunk_times = []
         note = SequenceRecord.note
         SequenceRecord.note = lambda record, chunk: (

@@ -64,7 +64,7 @@ async def grammar_cost(server):
         return statistics.mean(seconds for _, seconds in rates[:4])
 
     await others_seconds(bound)
-    ratios = [await others_seconds(bound) / await others_seconds(plain) for _ in range(5)]
+    ratios = [await others_seconds(bound) / await others_seconds(plain) for _ in range(11)]
     print(f"Time of 4 beside 4 with a schema / beside 4 without: {statistics.median(ratios):.2f}")
 
 

@@ -12,7 +12,7 @@ import triolet
 from tests.support import sockets
 from tests.support.completions import complete, finish, start, status_of
 from tests.support.fake import FakeRunner, Gate, assert_idle, open_fake_engine
-from tests.support.fake_process import DIE, FREEZE, NEVER_LOADS
+from tests.support.fake_process import DIE, FREEZE, NEVER_LOADS, OVERLAPPED
 from tests.support.hosts import count_resources, happens
 from tests.support.http1 import open_http1
 from tests.support.http2 import open_http2
@@ -20,6 +20,7 @@ from tests.support.processes import FAKE_TRIOLET, open_child
 
 PROMPT = [10, 11, 12]
 both_protocols = pytest.mark.parametrize("open_client", [open_http1, open_http2])
+both_loops = pytest.mark.parametrize("model", ["fake", OVERLAPPED])
 
 
 def serving(engine, **options):
@@ -201,9 +202,10 @@ async def test_a_signal_drains_and_exits_0(signum):
         assert "Traceback" not in child.output
 
 
-async def test_the_shutdown_timeout_ends_the_rest_and_exits_0():
+@both_loops
+async def test_the_shutdown_timeout_ends_the_rest_and_exits_0(model):
     async with (
-        open_process("--shutdown-timeout", "0.1") as child,
+        open_process("--shutdown-timeout", "0.1", model=model) as child,
         busy_clients(await child.address()) as errors,
     ):
         child.process.terminate()
@@ -231,8 +233,9 @@ async def test_a_signal_while_loading_exits_0():
         assert await child.exit_status() == 0
 
 
-async def test_when_the_engine_dies_every_client_is_told_and_the_exit_is_1():
-    async with open_process() as child:
+@both_loops
+async def test_when_the_engine_dies_every_client_is_told_and_the_exit_is_1(model):
+    async with open_process(model=model) as child:
         address = await child.address()
         async with busy_clients(address) as errors, open_http1(address) as client:
             assert (await complete(client, [DIE])).error == "engine_failed"
@@ -242,8 +245,9 @@ async def test_when_the_engine_dies_every_client_is_told_and_the_exit_is_1():
         assert last == "Error: The engine failed: RuntimeError: the device fell off the bus"
 
 
-async def test_a_frozen_step_fails_health_then_every_client_and_exits_1():
-    async with open_process("--step-timeout", "2") as child:
+@both_loops
+async def test_a_frozen_step_fails_health_then_every_client_and_exits_1(model):
+    async with open_process("--step-timeout", "2", model=model) as child:
         address = await child.address()
         async with (
             busy_clients(address) as errors,

@@ -51,6 +51,8 @@ class Crowd:
 
     async def ask_each_alone(self):
         async with open_http1(self.addresses["tcp"]) as client:
+            # The tokenizer starts its fixed pool of threads when it is first used.
+            assert (await complete(client, "text", max_tokens=1)).finished
             for order in self.orders:
                 outcome = await complete(client, **order)
                 assert outcome.finished

@@ -54,10 +54,11 @@ class Inspector:
         return now
 
 
-async def test_chaos(clock, tiny_model, tmp_path_factory):
+@pytest.mark.parametrize("loop", ["plain"] if IS_LONG else ["plain", "overlapped"])
+async def test_chaos(loop, clock, tiny_model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("soak")
     certificate = issue_certificate(folder)
-    command = [sys.executable, "-W", "error", "-m", "tests.soak.server", tiny_model]
+    command = [sys.executable, "-W", "error", "-m", "tests.soak.server", tiny_model, loop]
     command += [5 if IS_LONG else 3, certificate.certfile, certificate.keyfile, folder / "s"]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}  # the other core is the clients'
     async with open_child(*command, stdin=subprocess.PIPE, env=environment) as child:

@@ -14,7 +14,7 @@ from triolet.server.engine.opening import ModelParts
 from triolet.server.engine.prompts import PromptEncoder
 
 DIE, FREEZE = 1, 2
-NEVER_LOADS = "never-loads"
+NEVER_LOADS, OVERLAPPED = "never-loads", "overlapped"
 
 
 def _model(prompt, generated, key=0):
@@ -29,7 +29,8 @@ def _read_model(name, options):
     if name == NEVER_LOADS:
         print("loading", flush=True)
         threading.Event().wait()
-    runner = FakeRunner(_model, step_seconds=0.02, max_model_len=16384, kv_cache_tokens=65536)
+    sizes = {"max_model_len": 16384, "kv_cache_tokens": 65536}
+    runner = FakeRunner(_model, step_seconds=0.02, overlaps=name == OVERLAPPED, **sizes)
     opened = contextlib.nullcontext(runner)
     return ModelParts(
         None, lambda member: lambda check_stop: opened, PromptEncoder(None), GenerationDefaults()

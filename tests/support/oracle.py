@@ -30,7 +30,10 @@ def random_prompts(lengths, vocab_size=256, seed=0):
 
 async def complete_together(engine, prompts, samplings):
     """`samplings` is one for all the prompts, or a list. They enter the queue in one step."""
-    core, each = core_of(engine), samplings if isinstance(samplings, list) else [samplings] * len(prompts)
+    core, each = (
+        core_of(engine),
+        samplings if isinstance(samplings, list) else [samplings] * len(prompts),
+    )
     requests = [await core.prepare(*pair) for pair in zip(prompts, each, strict=True)]
     async with core.admit(requests) as generations:
         return [fold([chunk async for chunk in generation]) for generation in generations]

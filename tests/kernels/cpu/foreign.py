@@ -1,0 +1,83 @@
+"""Checks the kernels as they are written for another processor.
+
+python -m tests.kernels.cpu.foreign avx512
+
+They run here, with the one instruction that this processor may lack spelled out in plain IR. Every
+module is also compiled to the other processor's assembly, whose mnemonics are printed.
+"""
+
+import contextlib
+import re
+import sys
+
+import torch
+from llvmlite import binding, ir
+from numba.core import codegen
+
+from triolet.kernels.cpu import target
+
+TARGETS = {
+    "avx2": ("x86_64-linux-gnu", "haswell", "sse2 avx2 fma f16c"),
+    "avx512": ("x86_64-linux-gnu", "cascadelake", "sse2 avx2 fma f16c avx512f avx512vnni"),
+    "neon": ("aarch64-linux-gnu", "neoverse-n1", "neon dotprod"),
+}
+DOTS = ("vpdpbusd", "sdot")
+
+
+class Assembled(Exception):
+    pass
+
+
+def spelled_out(builder, name, sums, *factors):
+    lanes = sums.type.count
+    wide, narrow = (ir.VectorType(ir.IntType(bits), 4 * lanes) for bits in (32, 8))
+    first, second = (builder.bitcast(factor, narrow) for factor in factors)
+    widen = builder.zext if "vpdpbusd" in name else builder.sext
+    products = builder.mul(widen(first, wide), builder.sext(second, wide))
+    for part in range(4):
+        mask = sums.type(list(range(part, 4 * lanes, 4)))
+        sums = builder.add(sums, builder.shuffle_vector(products, products, mask))
+    return sums
+
+
+def main(name):
+    triple, processor, features = TARGETS[name]
+    target.TARGET = target.Target(frozenset(features.split()))
+    from tests.support import kernel_cases as cases
+    from triolet.kernels.cpu import compiling, integer_tiles, matmul, native, tiles
+    from triolet.kernels.cpu.backend import open_cpu_kernels
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    machine = binding.Target.from_triple(triple).create_target_machine(processor)
+    finalize, mnemonics = codegen.CPUCodeLibrary._finalize_final_module, set()
+
+    def assemble_too(library):
+        if "cfunc" in (text := str(library._final_module)):
+            module = binding.parse_assembly(text)
+            module.triple, module.data_layout = triple, str(machine.target_data)
+            mnemonics.update(re.findall(r"(?<=\n\t)\w+|zmm", machine.emit_assembly(module)))
+            if any(dot in text for dot in DOTS):
+                raise Assembled
+        finalize(library)
+
+    def call(builder, name, result, *arguments):
+        if any(dot in name for dot in DOTS):
+            return spelled_out(builder, name, *arguments)
+        return native.call(builder, name, result, *arguments)
+
+    codegen.CPUCodeLibrary._finalize_final_module = assemble_too
+    compiling._cache_folder, integer_tiles.call = lambda: None, call
+    with open_cpu_kernels(threads=2) as kernels:
+        for form in ("bfloat16", "int8", "int4"):
+            for rows in range(1, 14):
+                cases.check_matmul(kernels, form, rows, outputs=70, inputs=100)
+        cases.check_attention(kernels, 3, torch.float16, 2e-3)
+    integer_tiles.call = native.call
+    with contextlib.suppress(Assembled):
+        compiling.compiled.__wrapped__(matmul._multiply, tiles.INT8)
+    print(*sorted(mnemonics))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
