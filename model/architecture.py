@@ -11,7 +11,7 @@ from triolet.model.formats import Format
 class Names:
     """What a family calls its tensors. The defaults are Llama's."""
 
-    roots: tuple[str, ...] = ("model.", "")  # the first under which the embedding is found
+    roots: tuple[str, ...] = ("model.", "")  # the first under which the final norm is found
     heads: tuple[str, ...] = ("lm_head",)  # not under the root
     embedding: str = "embed_tokens"
     positions: str | None = None  # a learned table, in place of rotary angles
@@ -78,6 +78,7 @@ class Architecture:
     embedding_scale: float = 1.0
     attention_soft_cap: float | None = None
     logit_soft_cap: float | None = None
+    overflows_float16: bool = False  # its activations do
 
     @property
     def table_parameters(self) -> int:

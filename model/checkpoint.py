@@ -46,9 +46,10 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
     if options.load_format != "dummy":
         if not has_tokenizer:
             raise LoadError(f"{name} has no tokenizer: tokenizer.json is missing")
-        files = shard_names(folder) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]
-        if on_hub and not all((folder / file).exists() for file in files):
-            _download(name, folder.name, files)  # the folder is named after its commit
+        if on_hub and not (folder / SINGLE_FILE).exists():
+            files = shard_names(folder) if (folder / INDEX_FILE).exists() else [SINGLE_FILE]
+            if not all((folder / file).exists() for file in files):
+                _download(name, folder.name, [*files, SINGLE_FILE])  # it is named after its commit
     return Checkpoint(folder, architecture, has_tokenizer)
 
 
@@ -72,6 +73,9 @@ def _download(name: str, revision: str | None, patterns: list[str], bar: Any = N
     except errors.RevisionNotFoundError as error:
         raise LoadError(f"{name} has no revision {revision}") from error
     except Exception as error:
+        # Offline, another tool's cache may lack files that match and that nobody needs.
+        if patterns is _SMALL_FILES and (cached := getattr(error, "snapshot_path", None)):
+            return Path(cached)
         reason = one_line(error.__cause__ or error)
         cause = f"{name} is not a folder, is not cached, and the hub did not give it: {reason}"
         raise LoadError(cause) from error

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,6 +12,7 @@ import torch
 from triolet.kernels.interface import Kernels
 from triolet.kernels.plain import PlainKernels
 from triolet.model import host
+from triolet.model.architecture import Architecture
 from triolet.model.errors import LoadError, one_line
 from triolet.model.membership import Membership
 from triolet.model.options import ModelOptions, Speculation
@@ -57,6 +58,7 @@ class Backend:
     kernels: Kernels[Any, Any]
     habits: Habits
     is_triton: bool = False
+    drop_captures: Callable[[], None] = lambda: None
 
 
 def choose_device(options: ModelOptions, member: Membership) -> torch.device:
@@ -76,14 +78,14 @@ def choose_device(options: ModelOptions, member: Membership) -> torch.device:
 
 @contextmanager
 def open_backend(
-    options: ModelOptions, member: Membership, stored: torch.dtype
+    options: ModelOptions, member: Membership, shape: Architecture, stored: torch.dtype
 ) -> Iterator[Backend]:
     """A back end that was asked for by name runs, or this raises."""
     device = choose_device(options, member)
     if device.type == "cuda":
         try:
             with torch.cuda.device(device):
-                yield _on_gpu(options, device, stored)
+                yield _on_gpu(options, device, stored, shape.overflows_float16)
         finally:
             torch.cuda.empty_cache()
         return
@@ -91,7 +93,7 @@ def open_backend(
         if options.dtype == "bfloat16":
             raise LoadError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32")
         dtype = torch.float16 if options.dtype == "float16" else torch.float32
-        yield Backend(_triton(options, device, dtype), GPU_HABITS, is_triton=True)
+        yield _triton(options, device, dtype)
         return
     if options.kernels != "torch":
         from triolet.kernels.cpu.backend import open_cpu_kernels
@@ -108,10 +110,19 @@ def open_backend(
     yield Backend(PlainKernels(device, torch.float32), attrs.evolve(CPU_HABITS, speculative="off"))
 
 
-def _on_gpu(options: ModelOptions, device: torch.device, stored: torch.dtype) -> Backend:
+def _on_gpu(
+    options: ModelOptions,
+    device: torch.device,
+    stored: torch.dtype,
+    overflows_float16: bool = False,
+) -> Backend:
     name = torch.cuda.get_device_name(device)
     is_old = torch.cuda.get_device_capability(device) < OLDEST_FOR_TRITON
-    if options.dtype == "auto":
+    if overflows_float16 and options.dtype == "float16":
+        raise LoadError("this model's activations overflow float16; use --dtype auto")
+    if overflows_float16 and options.dtype == "auto":
+        dtype = torch.float32 if is_old else torch.bfloat16
+    elif options.dtype == "auto":
         dtype = torch.float16 if is_old or stored == torch.float16 else torch.bfloat16
     elif is_old and options.dtype == "bfloat16":
         raise LoadError(f"{name} has no bfloat16; use --dtype float16")
@@ -121,14 +132,14 @@ def _on_gpu(options: ModelOptions, device: torch.device, stored: torch.dtype) ->
     if is_old and options.kernels == "triton":
         raise LoadError(f"{too_old}; use --kernels torch")
     if not is_old and options.kernels != "torch":
-        return Backend(_triton(options, device, dtype), GPU_HABITS, is_triton=True)
+        return _triton(options, device, dtype)
     if options.kernels == "auto":
         logger.warning("%s, so the slower torch kernels are used.", too_old)
     _refuse_deterministic(options)
     return Backend(PlainKernels(device, dtype), attrs.evolve(GPU_HABITS, pads=False))
 
 
-def _triton(options: ModelOptions, device: torch.device, dtype: torch.dtype) -> Kernels[Any, Any]:
+def _triton(options: ModelOptions, device: torch.device, dtype: torch.dtype) -> Backend:
     try:
         from triolet.kernels.gpu.backend import INTERPRETED, TritonKernels
     except ImportError as error:
@@ -137,7 +148,8 @@ def _triton(options: ModelOptions, device: torch.device, dtype: torch.dtype) -> 
     if device.type == "cpu" and not INTERPRETED:
         raise LoadError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to run on a CPU")
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    return TritonKernels(device, dtype, options.deterministic, is_hopper)
+    kernels = TritonKernels(device, dtype, options.deterministic, is_hopper)
+    return Backend(kernels, GPU_HABITS, is_triton=True, drop_captures=kernels.drop_graphs)
 
 
 def _refuse_deterministic(options: ModelOptions) -> None:

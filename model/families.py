@@ -101,6 +101,7 @@ def _gemma2(config: Any) -> Architecture:
             mlp_out_norm="post_feedforward_layernorm",
         ),
         norm_offset=1.0,
+        overflows_float16=True,
         embedding_scale=config.hidden_size**0.5,
         attention_soft_cap=config.attn_logit_softcapping,
         logit_soft_cap=config.final_logit_softcapping,

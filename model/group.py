@@ -96,7 +96,7 @@ class Group:
 
     def close(self) -> None:
         if self._devices is not self._hosts:
-            self._devices.abort()  # a shutdown would wait for the graphs that hold its collectives
+            self._devices.abort()  # a shutdown would wait for ranks that may be gone
         del self._devices, self._hosts
 
     def announce(self, shape: StepShape | None) -> None:

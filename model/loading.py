@@ -45,11 +45,14 @@ def open_runner(
 ) -> Iterator[ModelRunner]:
     source = _open_source(checkpoint, options)
     with ExitStack() as stack:
-        backend = stack.enter_context(open_backend(options, member, source.dtype))
+        backend = stack.enter_context(
+            open_backend(options, member, checkpoint.architecture, source.dtype)
+        )
         device, group = backend.kernels.device, None
         if member.size > 1:
             in_order = options.deterministic or device.type == "cpu"
             group = stack.enter_context(closing(Group(member, device, in_order, check_stop)))
+        stack.callback(backend.drop_captures)  # NCCL cannot close while a graph holds a collective
         shard = Shard(checkpoint.architecture, member.rank, member.size)
         try:
             runner = _Loader(shard, source, options, backend, member, group, check_stop).load()
@@ -57,6 +60,7 @@ def open_runner(
             cause = one_line(error.__cause__ or error)[:120]
             advice = "lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
             raise LoadError(f"too little GPU memory ({cause}); {advice}") from error
+        stack.callback(runner.close)
         host.return_freed_memory()
         if group is not None and member.rank == 0:
             runner.announce = group.announce
@@ -93,6 +97,7 @@ class _Loader:
     def load(self) -> ModelRunner:
         kernels, habits = self.backend.kernels, self.backend.habits
         on_gpu, capacity = kernels.device.type == "cuda", self._trial_capacity()
+        torch.cuda.empty_cache()  # what torch holds spare would pass for another program's
         free_before = self._free_memory()
         weights = self._check_weights_fit(free_before)
         if self.backend.is_triton:

@@ -39,7 +39,9 @@ class ParameterReader:
         self._names = names = shape.names
         self._linears = LinearReader(source, shape.format, shape.transposed)
         self._tables = LinearReader(source, shape.format)
-        found = (root for root in names.roots if source.shape_of(f"{root}{names.embedding}.weight"))
+        found = (
+            root for root in names.roots if source.shape_of(f"{root}{names.final_norm}.weight")
+        )
         self._root = next(found, names.roots[0])
         self._kv_bounds: list[Tensor] = []
 
@@ -94,9 +96,12 @@ class ParameterReader:
             # Four bits cost far more in a table than in a layer.
             return self._kernels.pack(self._convert(table, self._quantization and "int8"))
 
-        table = _as_floats(read(self._root + self._names.embedding))
-        embedding = pack(table)
+        name = self._root + self._names.embedding
         stored = [h for h in self._names.heads if any(n.startswith(f"{h}.") for n in source.unread)]
+        if shape.tied_embeddings and stored and not source.shape_of(f"{name}.weight"):
+            name = stored.pop(0)  # of two tensors that are one, some tools keep only the head
+        table = _as_floats(read(name))
+        embedding = pack(table)
         if shape.tied_embeddings and not stored:
             return embedding, embedding
         head = read((stored or self._names.heads)[0])

@@ -13,19 +13,21 @@ _KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proport
 
 
 def longest_context(config: Any) -> int:
+    """Many configs add a scaling, and leave max_position_embeddings as it was."""
     stated, parameters = int(config.max_position_embeddings), config.rope_parameters
-    if parameters.get("rope_type") != "yarn":
+    if parameters.get("rope_type") not in ("linear", "dynamic", "yarn"):
         return stated
-    # Qwen's instructions add the scaling and leave max_position_embeddings as it was.
-    scaled = parameters["original_max_position_embeddings"] * (parameters["factor"] or 1)
-    return max(stated, int(scaled))
+    original = parameters.get("original_max_position_embeddings") or stated
+    return max(stated, int(original * (parameters["factor"] or 1)))
 
 
 def short_context(shape: Architecture) -> int | None:
-    """With LongRoPE, the length past which transformers changes every angle of a sequence."""
+    """The length past which transformers changes every angle of a sequence, if there is one."""
     parameters = getattr(shape.config, "rope_parameters", None) or {}
-    is_long_rope = parameters.get("rope_type") == "longrope"
-    return int(parameters["original_max_position_embeddings"]) if is_long_rope else None
+    if parameters.get("rope_type") == "longrope":
+        return int(parameters["original_max_position_embeddings"])
+    is_dynamic = parameters.get("rope_type") == "dynamic"
+    return int(shape.config.max_position_embeddings) if is_dynamic else None
 
 
 def check_rotary(shape: Architecture) -> None:

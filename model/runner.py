@@ -53,7 +53,7 @@ class ModelRunner:
         self._copies = capacity.overlaps or stepper.inputs.device.type != "cpu"
         pair = [_HostBuffers(stepper.inputs, self._results, not self._copies) for _ in range(2)]
         self._turns = cycle(pair)
-        self._outputs_of = cache(self._outputs)
+        self._outputs_of = cache(partial(_outputs, self._results, stepper.model.logits))
 
     def forward(self, batch: Batch) -> None:
         self._host = host = next(self._turns)
@@ -96,9 +96,9 @@ class ModelRunner:
                 results[index] = Sampled(token, logprob, tuple(top))
         return results
 
-    def _outputs(self, rows: int) -> tuple[Samples, Tensor]:
-        tokens, logprobs = self._results[:, :rows]
-        return Samples(tokens, logprobs.view(torch.float32)), self.stepper.model.logits[:rows]
+    def close(self) -> None:
+        """Let go of the model and its KV, whoever still refers to this runner."""
+        del self.stepper, self._outputs_of
 
     @contextmanager
     def _recoverable(self) -> Iterator[None]:
@@ -108,3 +108,8 @@ class ModelRunner:
             if self.stepper.model.group is not None:
                 raise  # the other ranks are left inside a collective
             raise StepOutOfMemory from error
+
+
+def _outputs(results: Tensor, logits: Tensor, rows: int) -> tuple[Samples, Tensor]:
+    tokens, logprobs = results[:, :rows]
+    return Samples(tokens, logprobs.view(torch.float32)), logits[:rows]

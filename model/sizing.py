@@ -50,8 +50,8 @@ def wanted_context(architecture: Architecture, options: ModelOptions) -> int:
         # Cached keys cannot change their angles part of the way through a sequence.
         if options.max_model_len is None:
             logger.warning(
-                "The context is %d tokens, the reach of this model's short rotary factors. "
-                "A --max-model-len of up to %d gives every request the long ones.",
+                "The context is %d tokens, past which this model scales its rotary angles. "
+                "A --max-model-len of up to %d scales them for every request.",
                 short,
                 most,
             )

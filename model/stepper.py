@@ -1,7 +1,7 @@
 """Runs a step whose inputs are on the device. Every rank has one, and it knows no sequences."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache, partial
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,32 +14,41 @@ from triolet.model.transformer import Transformer
 
 KEPT_CAPTURES = 128  # a CPU meets hundreds of sizes, and captures one in milliseconds
 
+Call = Callable[[], None]
+
 
 class Stepper:
+    """Nothing here refers back to it, so a device's memory is freed without waiting for the GC."""
+
     def __init__(self, model: Transformer, caches: Sequence[Any], capacity: Capacity) -> None:
         self.model = model
         self.capacity = capacity
         device = model.kernels.device
         self.inputs = torch.zeros(most_words(capacity), dtype=torch.int32, device=device)
         self._caches = caches
-        kept = lru_cache(KEPT_CAPTURES + capacity.limits.max_num_seqs // 16)
-        capture = model.kernels.capture
-        self._replay_forward = kept(lambda *size: capture(self._forward(*size)))
-        self._replay_projection = kept(lambda rows: capture(self._projection(rows)))
+        self._replays: dict[tuple[int, ...], Call] = {}  # the least lately used first
+        self._most_replays = KEPT_CAPTURES + capacity.limits.max_num_seqs // 8  # every bucket's
 
     def run(self, shape: StepShape) -> None:
         if self.model.group is not None:
             self.model.group.share(self.inputs[: shape.words])
-        forward = self._replay_forward if shape.replayed else self._forward
-        forward(shape.rows, shape.decoding)()
+        self._call(shape.replayed, self._forward, shape.rows, shape.decoding)
         if shape.logit_rows:
-            projection = self._replay_projection if shape.replayed else self._projection
-            projection(shape.logit_rows)()
+            self._call(shape.replayed, self._projection, shape.logit_rows)
 
     def tokens(self, rows: int) -> Tensor:
         return self.inputs.narrow(0, sections_of(self.capacity, rows).tokens, rows)
 
-    def _forward(self, rows: int, decoding: bool) -> Callable[[], None]:
+    def _call(self, replayed: bool, build: Callable[..., Call], *size: int) -> None:
+        if not replayed:
+            return build(*size)()
+        replay = self._replays.pop(size, None) or self.model.kernels.capture(build(*size))
+        if len(self._replays) >= self._most_replays:
+            del self._replays[next(iter(self._replays))]
+        self._replays[size] = replay
+        replay()
+
+    def _forward(self, rows: int, decoding: bool) -> Call:
         at, section = sections_of(self.capacity, rows), partial(self.inputs.narrow, 0)
         layout = Layout(
             positions=section(at.positions, rows),
@@ -52,5 +61,5 @@ class Stepper:
         )
         return partial(self.model.forward, self.tokens(rows), layout, self._caches)
 
-    def _projection(self, rows: int) -> Callable[[], None]:
+    def _projection(self, rows: int) -> Call:
         return partial(self.model.project, self.inputs[:rows])

@@ -28,14 +28,14 @@ def warm_up(
     runner: ModelRunner, buckets: Sequence[int] | None, check_stop: Callable[[], None]
 ) -> None:
     """On a CPU, where `buckets` is None, one step uses every kernel."""
-    capacity, steps = runner.capacity, [[1]]
+    capacity, steps = runner.capacity, []
     if buckets is not None:
         most = min(capacity.max_num_batched_tokens, capacity.max_model_len)
         steps += [[min(size, most)] for size in PREFILL_SIZES]
         steps += [
             [1] * size for size in reversed(buckets)
         ]  # smaller graphs reuse larger ones' memory
-    for lengths in steps:
+    for lengths in [*steps, [1]]:
         check_stop()
         _run(runner, lengths, len(lengths), _GREEDY)
 

@@ -84,10 +84,10 @@ def _open(path: Path) -> Iterator[Any]:
 
 class StoredTensors:
     def __init__(self, folder: Path) -> None:
-        if (folder / INDEX_FILE).exists():
-            files = shard_names(folder)
-        elif (folder / SINGLE_FILE).exists():
+        if (folder / SINGLE_FILE).exists():  # as for transformers: an index beside it is stale
             files = [SINGLE_FILE]
+        elif (folder / INDEX_FILE).exists():
+            files = shard_names(folder)
         else:
             raise LoadError(f"{folder} has no {SINGLE_FILE}; Triolet does not unpickle .bin files")
         self._entries: dict[str, _Entry] = {}

@@ -34,7 +34,7 @@ def attend(
     depth = max(16, triton.next_power_of_2(attention.head_size))
     is_deep = depth * qkv.itemsize > 256
     low = max(16, triton.next_power_of_2(group))
-    # Other cards keep a tile's queries in registers too, and 128 lines would spill.
+    # Only Hopper keeps a tall tile's queries out of the registers.
     tall = max(low, 128 if is_hopper and not is_deep and not fixed else 64)
 
     def launch(takes: str, tile_m: int, partials: Tensor | None = None) -> None:
@@ -51,7 +51,7 @@ def attend(
             SOFT_CAP=float(attention.soft_cap or 0),
             TAKES=takes,
             TILE_M=tile_m,
-            TILE_N=32 if is_deep else 64,
+            TILE_N=32 if is_deep or (tile_m > 16 and not is_hopper) else 64,
             enable_fp_fusion=True,
             num_warps=8 if tile_m * depth > 8192 else 4,
             num_stages=1 if depth * qkv.itemsize > 512 else 2,

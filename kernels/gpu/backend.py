@@ -24,7 +24,8 @@ class TritonKernels:
         self.device, self.dtype = device, dtype
         self._deterministic = deterministic
         self._is_hopper = is_hopper
-        self._graph_pool: Any = None
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self._sharing: tuple[Any, torch.cuda.Stream] | None = None
         # What torch already does in a launch or a few.
         plain = PlainKernels(device, dtype)
         self.new_cache, self.call, self.gather = plain.new_cache, plain.call, plain.gather
@@ -42,11 +43,17 @@ class TritonKernels:
             return step
         step()  # compiling, and the first use of cuBLAS or NCCL, cannot happen inside a capture
         # Graphs can share memory: they run one at a time, and leave their results outside it.
-        self._graph_pool = self._graph_pool or torch.cuda.graph_pool_handle()
-        graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream(self.device)
-        with torch.cuda.graph(graph, self._graph_pool, stream, capture_error_mode="thread_local"):
+        # They do so only if they are captured on one stream.
+        if self._sharing is None:
+            self._sharing = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
+        self._graphs.append(graph := torch.cuda.CUDAGraph())
+        with torch.cuda.graph(graph, *self._sharing, capture_error_mode="thread_local"):
             step()
         return graph.replay
+
+    def drop_graphs(self) -> None:
+        while self._graphs:
+            self._graphs.pop().reset()
 
     def embed(self, out: Tensor, table: DeviceMatrix, tokens: Tensor, scale: float = 1.0) -> None:
         rows = table.data[0].index_select(0, tokens)

@@ -44,6 +44,7 @@ def matmul(
         TILE_N=tile_n,
         TILE_K=tile_k,
         enable_fp_fusion=True,
+        maxnreg=255,  # left to itself, ptxas spills in order to fit two blocks
         num_warps=warps,
         num_stages=3 if x.itemsize == 2 else 2,
     )

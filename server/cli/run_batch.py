@@ -85,5 +85,6 @@ async def _run(model: str, options: EngineOptions, input_file: Path, output_file
                             await answer_all(core_of(engine), left, record)
                 nursery.cancel_scope.cancel()
     summary = f"{ledger.done} of {total} lines are in {output_file}; {ledger.failed} have an error."
+    summary += " To try those again, delete their records." * bool(ledger.failed)
     click.echo(summary + " Run the same command to resume." * (ledger.done < total), err=True)
     return status

@@ -7,6 +7,8 @@ import click
 SPELLINGS = {
     "-tp": "--tensor-parallel-size",
     "--tp": "--tensor-parallel-size",
+    "-pp": "--pipeline-parallel-size",
+    "-dp": "--data-parallel-size",
     "-q": "--quantization",
     "--server-name": "--host",
     "--server-port": "--port",
@@ -70,7 +72,11 @@ _ADVICE = {
     "is not supported: use --quantization, or more GPUs": "--cpu-offload-gb",
 }
 ADVICE = {flag: advice for advice, flags in _ADVICE.items() for flag in flags.split()}
-_FROM_CONFIG = ("awq", "awq_marlin", "gptq", "gptq_marlin", "fp8", "compressed-tensors")
+_VALUE_ADVICE = {
+    "awq awq_marlin gptq gptq_marlin fp8 compressed-tensors": "a quantized checkpoint is "
+    "recognised from its config; to quantize another at load, use int8 or int4",
+    "half float": "write float16 or float32",
+}
 
 
 class Forgiving(click.Command):
@@ -91,8 +97,9 @@ class Forgiving(click.Command):
                 raise
             raise click.UsageError(f"{error.option_name} {advice}.") from error
         except click.BadParameter as error:
-            if any(f"'{name}'" in error.message for name in _FROM_CONFIG):
-                raise click.UsageError(f"--quantization {ADVICE['--model-format']}.") from error
+            for values, advice in _VALUE_ADVICE.items():
+                if error.message.partition(" ")[0].strip("'") in values.split():
+                    error.message = f"{advice}."
             raise
 
 

@@ -69,10 +69,44 @@ async def test_long_rope_takes_its_long_factors_only_when_asked_for_the_length(t
     await assert_matches(tmp_path, (140,), max_model_len=200)
 
 
-async def test_yarn_lengthens_the_context(tmp_path):
-    scaling = rope("yarn", factor=2.0, original_max_position_embeddings=2048)
-    async with triolet.open_engine(save_tiny(tmp_path, "qwen2", **scaling)) as engine:
-        assert engine.max_model_len == 4096
+@pytest.mark.parametrize("kind", ["linear", "dynamic", "yarn"])
+async def test_scaling_lengthens_the_context(kind, tmp_path):
+    save_tiny(tmp_path, max_position_embeddings=32, **rope(kind, factor=2.0))
+    async with triolet.open_engine(tmp_path) as engine:
+        assert engine.max_model_len == (32 if kind == "dynamic" else 64)
+    reference = load_reference(tmp_path)
+    reference(torch.zeros(1, 64, dtype=torch.long))  # it keeps the angles of its longest sequence
+    async with triolet.open_engine(tmp_path, max_model_len=64) as engine:
+        await assert_matches_reference(engine, reference, random_prompts([50]))
+
+
+async def test_a_tied_checkpoint_that_stores_only_its_head_beside_a_stale_index(tmp_path):
+    def rename(tensors):
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+    edit_tensors(save_family(tmp_path, "qwen2"), rename)
+    (tmp_path / "model.safetensors.index.json").write_text('{"weight_map": {"a": "gone"}}')
+    await assert_matches(tmp_path)
+
+
+async def test_a_checkpoint_with_only_a_sentencepiece_model(tmp_path):
+    import sentencepiece
+
+    for path in save_tiny(tmp_path, eos_token_id=2).glob("tokenizer*"):
+        path.unlink()
+    with (tmp_path / "tokenizer.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(["the tide came in, and the harbour filled with boats"]),
+            model_writer=file,
+            model_type="bpe",
+            vocab_size=290,
+            byte_fallback=True,
+            minloglevel=2,
+        )
+    (tmp_path / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizer"}')
+    sampling = triolet.Sampling(structured_outputs={"choice": [" the 潮"]})
+    async with triolet.open_engine(tmp_path) as engine:
+        assert (await engine.complete("the tide", sampling)).text == " the 潮"
 
 
 async def test_keys_and_values_too_large_for_float16_are_kept_in_float32(tmp_path):

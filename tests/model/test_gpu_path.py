@@ -1,6 +1,8 @@
 """As much of the GPU's runner as a CPU can prove."""
 
+import gc
 import os
+import weakref
 
 import attrs
 import pytest
@@ -29,6 +31,7 @@ from triolet.model.checkpoint import find_checkpoint
 from triolet.model.loading import open_runner
 from triolet.model.options import ModelOptions
 from triolet.model.step import LogitRow, SamplerSettings, StepOutOfMemory
+from triolet.model.transformer import Transformer
 from triolet.scheduler.batch import PLACEHOLDER, Batch, Span
 
 SCORED = triolet.Sampling(max_tokens=40, seed=1, ignore_eos=True, logprobs=2)
@@ -95,6 +98,27 @@ async def test_a_wrong_kernel_stops_the_start(tmp_path, monkeypatch):
             pass
 
 
+def test_models_are_freed_without_the_collector(tiny_model, monkeypatch):
+    """A card has no room for the trial model beside the real one, nor for a closed engine's."""
+    models, options = weakref.WeakSet(), ModelOptions(**INTERPRETER)
+
+    def remembered(*arguments):
+        models.add(model := Transformer(*arguments))
+        return model
+
+    monkeypatch.setattr(selfcheck, "LENGTHS", (1,))
+    monkeypatch.setattr("triolet.model.loading.Transformer", remembered)
+    gc.disable()
+    try:
+        with open_runner(
+            find_checkpoint(str(tiny_model), options), options, lambda: None
+        ) as runner:
+            assert list(models) == [runner.stepper.model]
+        assert not models
+    finally:
+        gc.enable()
+
+
 async def test_a_wrong_replay_stops_the_start(tiny_model, padded_and_overlapped, monkeypatch):
     padded_and_overlapped()
     monkeypatch.setattr("triolet.kernels.cpu.backend.CpuKernels.capture", lambda *_: lambda: None)
@@ -115,6 +139,7 @@ def test_an_old_card_gets_the_torch_kernels_unless_triton_was_named(monkeypatch,
         False,
         torch.half,
     )
+    assert devices._on_gpu(ModelOptions(), card, torch.half, True).kernels.dtype == torch.float32
     assert "Tesla V100 is older" in caplog.text
     with pytest.raises(triolet.LoadError, match="use --kernels torch"):
         devices._on_gpu(ModelOptions(kernels="triton"), card, torch.bfloat16)

@@ -39,6 +39,7 @@ def pickled(folder):
 
 
 def indexed(folder):
+    (folder / "model.safetensors").rename(folder.parent / "elsewhere.safetensors")
     index = {"weight_map": {NORM: "../elsewhere.safetensors"}}
     (folder / "model.safetensors.index.json").write_text(json.dumps(index))
 
@@ -128,6 +129,14 @@ async def test_what_the_hub_refuses(error, cause, monkeypatch):
 
     monkeypatch.setattr(checkpoint, "snapshot_download", refuse)
     assert cause in await refusal("some/model")
+
+
+def test_a_cache_that_lacks_only_files_that_nobody_needs(tiny_model, monkeypatch):
+    def refuse(*_, **__):
+        raise huggingface_hub.errors.IncompleteSnapshotError("params.json", str(tiny_model))
+
+    monkeypatch.setattr(checkpoint, "snapshot_download", refuse)
+    assert checkpoint.find_checkpoint("some/model", checkpoint.ModelOptions()).folder == tiny_model
 
 
 @pytest.mark.real_model

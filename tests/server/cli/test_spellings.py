@@ -13,7 +13,7 @@ def test_another_servers_spellings_reach_our_options():
     given = serve.make_context("serve", words.split()).params
     assert (given["host"], given["port"], given["served_model_name"]) == ("0.0.0.0", 9, "--tp")
     assert (given["max_model_len"], given["tensor_parallel_size"]) == (64, 2)
-    assert set(SPELLINGS.values()) <= OURS
+    assert set(SPELLINGS.values()) <= OURS | ADVICE.keys()
     assert not OURS & (SPELLINGS.keys() | ADVICE.keys())
 
 
@@ -23,6 +23,8 @@ def test_another_servers_spellings_reach_our_options():
         ("--cache-max-entry-count 0.5", "use --gpu-memory-utilization"),
         ("--enable_prefix_caching", "always on"),
         ("--tool-call-parser=hermes", "not needed"),
+        ("-pp 2", "use --tensor-parallel-size"),
+        ("--dtype half", "write float16"),
         ("-q awq", "recognised from its config"),
         ("--max-num-seqs 0", "--max-num-seqs must be"),
     ],
