@@ -92,7 +92,7 @@ def run_everything(dtype, is_hopper):
             matrix = free.pack(quantized(codes, hidden, inner, group))
             for rows in (1, 64, 2048):
                 free.matmul(rows_of(rows, hidden), rows_of(rows, inner), matrix)
-    for heads in ODD_HEADS:
+    for heads in ODD_HEADS if dtype == torch.bfloat16 else ():
         run_attention(free, *heads)
     for weight in (rows_of(1536, 2048), quantized(torch.uint8, 1536, 2048, 32, ordered=True)):
         for rows in (1, 2048):
