@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triolet.kernels.gpu.ragged import find_tile, most_tiles
+from triolet.kernels.gpu.ragged import between, find_tile, most_tiles
 from triolet.kernels.interface import BLOCK_SIZE, Attention, Layout
 from triolet.kernels.plain import PlainCache
 
@@ -136,7 +136,7 @@ def _attend(
 
     peak = tl.full([TILE_M], -1e30, tl.float32)  # finite, so a tile all hidden changes nothing
     total, mixed = tl.zeros([TILE_M], tl.float32), tl.zeros([TILE_M, DEPTH], tl.float32)
-    for index in range(lowest, highest):
+    for index in between(lowest, highest):
         seen = index * TILE_N + tl.arange(0, TILE_N)
         is_written = seen < origin + count  # other slots may hold NaN, which no zero would cancel
         slot = tl.load(table + seen // PAGE, is_written, 0).to(tl.int64) * PAGE + seen % PAGE

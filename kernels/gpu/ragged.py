@@ -4,6 +4,14 @@ import triton
 import triton.language as tl
 
 
+def _interpreted_range(low: tl.tensor, high: tl.tensor) -> range:
+    """Triton 3.6's interpreter cannot loop between loaded bounds under NumPy 2.4 or later."""
+    return range(low.handle.data.item(), high.handle.data.item())
+
+
+between = _interpreted_range if triton.knobs.runtime.interpret else tl.range
+
+
 def most_tiles(rows: int, runs: int, tile_rows: int) -> int:
     return rows // tile_rows + runs
 

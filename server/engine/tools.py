@@ -13,6 +13,7 @@ from triolet.server.engine.errors import invalid
 MAX_TOOLS = 1024
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
+_PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
 
@@ -117,10 +118,20 @@ def _read_tool(tool: Any, param: str) -> Tool:
     if not isinstance(parameters, Mapping | None):
         raise invalid(param, "must have a JSON Schema object as its parameters")
     try:
-        schema = json.dumps({"type": "object", **(parameters or _NO_PARAMETERS)}, allow_nan=False)
+        schema = json.dumps(_closed(parameters or _NO_PARAMETERS), allow_nan=False)
     except (TypeError, ValueError, RecursionError) as error:
         raise invalid(param, f"has parameters that are not JSON: {error}") from None
     return Tool(name, schema, bool(strict))
+
+
+def _closed(parameters: Mapping[str, Any]) -> dict[str, Any]:
+    """Unless told otherwise a schema allows any other key, and a small model would invent some."""
+    schema = {"type": "object", **parameters}
+    named = parameters.get("properties")
+    is_plain = parameters.keys() <= _PLAIN_KEYWORDS and isinstance(named, Mapping) and named
+    if is_plain and all(name in parameters["properties"] for name in schema.get("required", ())):
+        schema["additionalProperties"] = False
+    return schema
 
 
 def _read_choice(choice: Any) -> tuple[str, list[Any] | None, bool]:

@@ -95,6 +95,16 @@ async def test_a_named_call_is_forced_on_a_model_that_would_chat(template):
     jsonschema.validate(json.loads(call.arguments), WEATHER["parameters"])
 
 
+@pytest.mark.parametrize("is_open", [False, True])
+async def test_a_forced_call_has_only_the_named_parameters_unless_others_are_allowed(is_open):
+    parameters = {"properties": {"city": {}}} | ({"additionalProperties": {}} if is_open else {})
+    said = '<tool_call>\n{"name": "f", "arguments": {"city": "Oslo", "x": 1}}\n</tool_call>'
+    tools = [{"function": {"name": "f", "parameters": parameters}}]
+    async with engine_saying(said, templates.HERMES) as engine:
+        reply = await engine.complete(triolet.Chat(say(), tools=tools, tool_choice="required"))
+    assert ("x" in json.loads(reply.tool_calls[0].arguments)) == is_open
+
+
 async def test_a_strict_tool_has_its_arguments_enforced_and_text_stays_free():
     strict = [{"function": WEATHER | {"strict": True}}]
     wrong = 'So.<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
