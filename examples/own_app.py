@@ -9,7 +9,7 @@ from typing import Any
 
 import trio
 from hypercorn.config import Config
-from hypercorn.middleware import DispatcherMiddleware
+from hypercorn.middleware.dispatcher import TrioDispatcherMiddleware
 from hypercorn.trio import serve
 from quart import request
 from quart_trio import QuartTrio
@@ -31,7 +31,7 @@ def make_app(engine: triolet.Engine) -> Any:
             return {"error": str(error)}, 400
         return {"mood": reply.text}, 200
 
-    return DispatcherMiddleware({"/llm": triolet.create_app(engine), "": app})
+    return TrioDispatcherMiddleware({"/llm": triolet.create_app(engine), "": app})
 
 
 async def main(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct", port: str = "8000") -> None:

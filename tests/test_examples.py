@@ -38,7 +38,7 @@ async def test_the_winner_cancels_the_rest():
         assert engine.statistics().generated_tokens < 7 * 200
 
 
-async def test_an_application_of_ones_own(tiny_model):
+async def test_an_application_of_ones_own(tiny_model, caplog):
     async with (
         triolet.open_engine(tiny_model) as engine,
         hosted(own_app.make_app(engine), stock=True) as hosting,
@@ -47,6 +47,7 @@ async def test_an_application_of_ones_own(tiny_model):
         assert (await server.get("/mood?text=hello")).json["mood"] in ("happy", "sad")
         answer = await server.post("/llm/v1/chat/completions", {"messages": say(), "max_tokens": 2})
         assert json.loads(answer.body)["usage"]["completion_tokens"] == 2
+    assert "Lifespan error" not in caplog.text
 
 
 async def test_cancelling_one_http2_stream(capsys):
