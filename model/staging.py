@@ -94,7 +94,15 @@ class Stager:
         at = sections_of(self._capacity, rows)
         out[len(logit_rows) : logit_count] = 0
         out[at.span_starts : at.tables] = rows
-        columns = logit_rows, tokens, positions, slots, table_starts, ends - lengths, tables
+        columns = (
+            logit_rows,
+            np.array(tokens),
+            positions,
+            slots,
+            table_starts,
+            ends - lengths,
+            tables,
+        )
         for start, values in zip(at, columns, strict=True):
             out[start : start + len(values)] = values
         return StepShape(rows, logit_count, at.tables + len(tables), decoding, replayed)

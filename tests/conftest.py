@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from tests.support.checkpoints import save_tiny
 
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # or torch's idle threads spin
 if not Path("/dev/nvidiactl").exists():
     os.environ.setdefault("TRITON_INTERPRET", "1")  # Triton reads it when it is imported
 

@@ -47,7 +47,8 @@ class TritonKernels:
         if self._sharing is None:
             self._sharing = torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.device)
         self._graphs.append(graph := torch.cuda.CUDAGraph())
-        with torch.cuda.graph(graph, *self._sharing, capture_error_mode="thread_local"):
+        pool, stream = self._sharing
+        with torch.cuda.graph(graph, pool, stream, capture_error_mode="thread_local"):
             step()
         return graph.replay
 

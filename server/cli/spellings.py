@@ -99,7 +99,7 @@ class Forgiving(click.Command):
         except click.BadParameter as error:
             for values, advice in _VALUE_ADVICE.items():
                 if error.message.partition(" ")[0].strip("'") in values.split():
-                    error.message = f"{advice}."
+                    raise click.BadParameter(f"{advice}.", ctx, error.param) from error
             raise
 
 

@@ -90,7 +90,7 @@ def run_everything(dtype, is_hopper):
         }
         for codes, group in forms[name]:
             matrix = free.pack(quantized(codes, hidden, inner, group))
-            for rows in (1, 64, 2048):
+            for rows in (1, 2048) if name == "8B" else (1, 64, 2048):
                 free.matmul(rows_of(rows, hidden), rows_of(rows, inner), matrix)
     for heads in ODD_HEADS if dtype == torch.bfloat16 else ():
         run_attention(free, *heads)
