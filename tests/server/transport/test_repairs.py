@@ -135,7 +135,9 @@ async def test_a_stream_that_is_never_read_is_reset_alone(stock):
         unread = await client.request("GET", "/flood")
         await happens(lambda: unread.failure is not None, 2 * server.patience)
         assert unread.failure == (None if stock else ErrorCodes.CANCEL)
-        assert (probe.running, probe.stalled) == ((2, 0) if stock else (1, 1))
+        # The reset can reach the client before the handler has unwound.
+        expected = (2, 0) if stock else (1, 1)
+        assert await happens(lambda: (probe.running, probe.stalled) == expected)
         probe.release.set()
         assert await sibling.read() == b"firstlast"
 
