@@ -211,7 +211,9 @@ async def test_a_client_that_stops_reading_loses_its_generation(way, outcomes):
         leases = core_of(scene.engine).bridge._leases
         try:
             await start(scene.client, "hello", stream=True, logprobs=20, max_tokens=2000)
-            assert await happens(lambda: any(lease.release_sent for lease in leases.values()))
+            assert await happens(lambda: leases)
+            (lease,) = leases.values()  # it leaves the table as soon as the thread has answered
+            assert await happens(lambda: lease.release_sent)
         finally:
             thaw.set()
         assert await happens(lambda: outcomes() == ["stalled"])
