@@ -40,3 +40,8 @@ def positive(highest: float = math.inf) -> Check:
             raise ValueError(f"{field.name} must be a number above 0{limit}, not {value!r}")
 
     return check
+
+
+def not_negative(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+    if not isinstance(value, int | float) or not value >= 0:
+        raise ValueError(f"{field.name} must be a number of 0 or more, not {value!r}")

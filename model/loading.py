@@ -69,14 +69,6 @@ def open_runner(
             group.announce(None)
 
 
-@contextmanager
-def open_stepper(
-    checkpoint: Checkpoint, options: ModelOptions, member: Membership
-) -> Iterator[Stepper]:
-    with open_runner(checkpoint, options, lambda: None, member) as runner:
-        yield runner.stepper
-
-
 def _open_source(checkpoint: Checkpoint, options: ModelOptions) -> TensorSource:
     if options.load_format == "dummy":
         named = checkpoint.architecture.config.dtype

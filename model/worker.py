@@ -20,7 +20,7 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     from triolet.model.checkpoint import find_checkpoint
     from triolet.model.group import RankLost, keep_pulse
-    from triolet.model.loading import open_stepper
+    from triolet.model.loading import open_runner
 
     dismissed = threading.Event()
 
@@ -34,7 +34,8 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
         checkpoint = find_checkpoint(model, options)
         pulse = threading.Thread(target=watch, name="triolet-pulse", daemon=True)
         pulse.start()
-        with open_stepper(checkpoint, options, member) as stepper:
+        with open_runner(checkpoint, options, lambda: None, member) as runner:
+            stepper = runner.stepper
             assert stepper.model.group is not None
             while (shape := stepper.model.group.listen()) is not None:
                 stepper.run(shape)

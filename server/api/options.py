@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from triolet.model.fields import option, positive
+from triolet.model.fields import not_negative, option, positive
 
 API_KEY_VARIABLE = "TRIOLET_API_KEY"
 
@@ -40,11 +40,6 @@ def _as_browsers_send(given: str) -> str:
     return match[1] or match[2] if (match := _DEFAULT_PORT.fullmatch(origin)) else origin
 
 
-def _check_heartbeat(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if not isinstance(value, int | float) or not value >= 0:
-        raise ValueError(f"{field.name} must be a number of 0 or more, not {value!r}")
-
-
 def _check_prefix(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
     if not isinstance(value, str) or not re.fullmatch(r"([A-Za-z_:][A-Za-z0-9_:]*)?", value):
         raise ValueError(f"{field.name} must be the start of a Prometheus name, not {value!r}")
@@ -70,7 +65,7 @@ class ApiOptions:
         None, "Seconds after which a request ends with an error. Default: no limit.", positive()
     )
     heartbeat_interval: float = option(
-        15.0, "Seconds between heartbeats on a silent stream; 0 sends none.", _check_heartbeat
+        15.0, "Seconds between heartbeats on a silent stream; 0 sends none.", not_negative
     )
     metric_prefix: str = option(
         "triolet_", "What metric names start with; vllm: suits vLLM's dashboards.", _check_prefix

@@ -9,6 +9,7 @@ from typing import NoReturn
 
 import click
 
+from triolet.model.errors import one_line
 from triolet.server.engine.errors import EngineError
 
 logger = logging.getLogger("triolet.cli")
@@ -34,7 +35,7 @@ def fail(error: BaseException) -> NoReturn:
     # A fault in the engine is worth a traceback. A wrong name or a taken port is not.
     level = logging.ERROR if isinstance(error, EngineError) else logging.DEBUG
     logger.log(level, "The command failed", exc_info=error)
-    click.echo(f"Error: {' '.join(str(error).split())}", err=True)
+    click.echo(f"Error: {one_line(error)}", err=True)
     leave(1)
 
 

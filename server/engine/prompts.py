@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from triolet.model.errors import LoadError
+from triolet.model.errors import LoadError, one_line
 from triolet.server.engine.chat import Chat, Message
 from triolet.server.engine.controls import encode
 from triolet.server.engine.errors import RequestError, invalid
@@ -55,8 +55,7 @@ def load_tokenizer(folder: Path, chat_template: str | None) -> "PreTrainedTokeni
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
     except Exception as error:
-        cause = " ".join(str(error).split())
-        raise LoadError(f"cannot read the tokenizer in {folder}: {cause}") from error
+        raise LoadError(f"cannot read the tokenizer in {folder}: {one_line(error)}") from error
     if chat_template is not None:
         tokenizer.chat_template = _read_template(chat_template)
         try:

@@ -5,17 +5,12 @@ from typing import Any
 
 import attrs
 
-from triolet.model.fields import option
+from triolet.model.fields import not_negative, option
 
 
 def _port(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not 0 <= value <= 65535:
         raise ValueError(f"{field.name} must be an integer from 0 to 65535, not {value!r}")
-
-
-def _seconds(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if not isinstance(value, int | float) or not value >= 0:
-        raise ValueError(f"{field.name} must be a number of 0 or more, not {value!r}")
 
 
 def _name(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
@@ -34,5 +29,5 @@ class HostOptions:
         None, "The certificate's PEM key, if it is in a file of its own.", _name
     )
     shutdown_timeout: float = option(
-        25.0, "Seconds that requests in progress get to finish after SIGTERM.", _seconds
+        25.0, "Seconds that requests in progress get to finish after SIGTERM.", not_negative
     )
