@@ -16,6 +16,7 @@ from prometheus_client.registry import Collector
 
 from triolet.server.api.failures import Cause
 from triolet.server.engine.core import Core
+from triolet.server.outlet import dropped_lines
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -97,6 +98,7 @@ class Metrics(Collector):
             ("num_preemptions", "Sequences sent back to the queue.", now.preemptions),
             ("spec_decode_num_draft_tokens", "Tokens guessed.", now.draft_tokens),
             ("spec_decode_num_accepted_tokens", "Guesses kept.", now.accepted_draft_tokens),
+            ("log_lines_dropped", "Lines that could not be written.", dropped_lines()),
         ):
             yield self._family(CounterMetricFamily, name, meaning, [({}, value)])
         for name, meaning, label, counts in (

@@ -1,5 +1,6 @@
 """What the commands that run an engine share: their log, and how they end."""
 
+import atexit
 import contextlib
 import gc
 import logging
@@ -10,11 +11,14 @@ from typing import NoReturn
 import click
 
 from triolet.model.errors import one_line
+from triolet.server import outlet
 from triolet.server.engine.errors import EngineError
 
 logger = logging.getLogger("triolet.cli")
 
 YOUNG_OBJECTS = 20_000  # more than a step of a large batch makes, so most die before a collection
+SWITCH_INTERVAL = 0.001
+LAST_WORDS = 2.0  # seconds that an exit waits for its output to be read
 
 
 def start_logging(level: str) -> None:
@@ -22,11 +26,25 @@ def start_logging(level: str) -> None:
     logging.getLogger("triolet").setLevel(level.upper())
 
 
-def calm_collector() -> None:
-    """For when the model has loaded. Or each full collection would walk all of torch."""
+def never_wait_for_output() -> None:
+    """From here on, a reader that stalls or leaves costs lines of output and nothing else."""
+    blocking = sys.stderr
+    outlet.replace_standard_streams()
+    for handler in logging.root.handlers:
+        if isinstance(handler, logging.StreamHandler) and handler.stream is blocking:
+            handler.setStream(sys.stderr)
+    atexit.register(_flush)  # for the traceback of an exception that nothing caught
+
+
+def tune_interpreter() -> None:
+    """For when the model has loaded."""
+    # Or each full collection would walk all of torch.
     gc.collect()
     gc.freeze()
     gc.set_threshold(YOUNG_OBJECTS)
+    # Or a thread that prepares a large request would hold the GIL for 5 ms at each of the event
+    # loop's system calls.
+    sys.setswitchinterval(SWITCH_INTERVAL)
 
 
 def fail(error: BaseException) -> NoReturn:
@@ -43,7 +61,12 @@ def leave(status: int) -> NoReturn:
     """Skip the interpreter's teardown, in which a thread abandoned in native code (a frozen step,
     a download, a tokenizer) can hang or abort the process."""
     logging.shutdown()
+    _flush()
+    os._exit(status)
+
+
+def _flush() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError):
             stream.flush()
-    os._exit(status)
+    outlet.drain(LAST_WORDS)

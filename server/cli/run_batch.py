@@ -13,7 +13,13 @@ from tqdm import tqdm
 from triolet.model.errors import LoadError
 from triolet.server.batch.lines import BatchError, Line, read_lines
 from triolet.server.cli.flags import flags_of, options_from
-from triolet.server.cli.process import calm_collector, fail, leave, start_logging
+from triolet.server.cli.process import (
+    fail,
+    leave,
+    never_wait_for_output,
+    start_logging,
+    tune_interpreter,
+)
 from triolet.server.cli.spellings import Forgiving
 from triolet.server.engine.engine import core_of, open_engine
 from triolet.server.engine.errors import EngineError
@@ -48,6 +54,7 @@ def run_batch(model: str, input_file: Path, output_file: Path, **flags: Any) -> 
     if output_file.exists() and output_file.samefile(input_file):
         raise click.UsageError("the input and the output are the same file")
     start_logging("warning")
+    never_wait_for_output()
     try:
         status = trio.run(_run, model, options, input_file, output_file)
     except* (BatchError, LoadError, OSError, EngineError) as group:
@@ -77,7 +84,7 @@ async def _run(model: str, options: EngineOptions, input_file: Path, output_file
                 nursery.start_soon(stop_on_signal)
                 if ledger.done < total:
                     async with open_engine(model, **attrs.asdict(options)) as engine:
-                        calm_collector()
+                        tune_interpreter()
                         with tqdm(
                             total=total, initial=ledger.done, unit="line", disable=None
                         ) as bar:

@@ -16,7 +16,13 @@ from triolet.model.membership import from_torchrun
 from triolet.model.worker import follow
 from triolet.server.api.options import ApiOptions
 from triolet.server.cli.flags import flags_of, options_from
-from triolet.server.cli.process import calm_collector, fail, leave, start_logging
+from triolet.server.cli.process import (
+    fail,
+    leave,
+    never_wait_for_output,
+    start_logging,
+    tune_interpreter,
+)
 from triolet.server.cli.spellings import Forgiving
 from triolet.server.engine.engine import open_engine
 from triolet.server.engine.errors import EngineError
@@ -53,6 +59,7 @@ def serve(model: str, log_level: str, **flags: Any) -> None:
         fail(error)
     if member is not None and member.rank > 0:
         follow(model, process.engine_options, member)
+    never_wait_for_output()  # not for a follower, whose exit would not wait for its last lines
     trio.run(process.run)
 
 
@@ -84,7 +91,7 @@ class _Process:
             options = attrs.asdict(self.engine_options, recurse=False)
             async with open_engine(self.model, **options) as engine:
                 self._loaded = True
-                calm_collector()
+                tune_interpreter()
                 async with trio.open_nursery() as nursery:
                     address = await nursery.start(
                         serve_on, listener, engine, self.hosting, self.api, self._draining.wait

@@ -22,7 +22,7 @@ from triolet.model.stepper import Stepper
 from triolet.scheduler.batch import Job, Limits
 from triolet.scheduler.scheduler import Scheduler
 from triolet.server.api.record import SequenceRecord
-from triolet.server.cli.process import calm_collector
+from triolet.server.cli.process import tune_interpreter
 from triolet.server.engine.bridge import Bridge
 from triolet.server.engine.engine import core_of
 from triolet.server.engine.loop import StepLoop
@@ -114,7 +114,7 @@ async def main():
 
     Bridge._deliver, runner = timed_deliver, IdleDevice()
     async with open_fake_engine(runner) as engine, trio.open_nursery() as nursery:
-        calm_collector()
+        tune_interpreter()
         sampling, core = triolet.Sampling(max_tokens=STEPS, temperature=0), core_of(engine)
         requests = [await core.prepare(p, sampling) for p in random_prompts([PROMPT] * SEQUENCES)]
         print(f"The loop's work alone: {loop_alone_ms(requests):.2f} ms")
