@@ -22,6 +22,7 @@ from triolet.server.api.failures import Failure, failure_of, shutting_down
 from triolet.server.api.fields import JsonObject
 from triolet.server.api.options import ApiOptions
 from triolet.server.api.page import page
+from triolet.server.api.preloading import preload
 from triolet.server.api.record import Record
 from triolet.server.api.replies import Responder, failure_headers
 from triolet.server.api.responses import NOT_STORED
@@ -133,6 +134,7 @@ class App(QuartTrio):
 
     def attach(self, engine: Engine) -> None:
         self.service = Service(core_of(engine), self._options)
+        preload(self.service.core)
 
     async def _guard(self) -> Response | None:
         current = _current_request()

@@ -2,7 +2,7 @@
 
 import inspect
 from functools import cache
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from typing import Any, get_args, get_origin
 
 import attrs
@@ -64,11 +64,18 @@ def describe() -> JsonObject:
     }
     return {
         "openapi": "3.1.0",
-        "info": {"title": "Triolet", "version": version("triolet")},
+        "info": {"title": "Triolet", "version": _version()},
         "paths": paths,
         "components": {"securitySchemes": schemes},
         "security": [{}, *({name: []} for name in schemes)],
     }
+
+
+def _version() -> str:
+    try:
+        return version("triolet")
+    except PackageNotFoundError:  # a checkout that was never installed
+        return "unknown"
 
 
 def _post(kind: type[Endpoint]) -> JsonObject:

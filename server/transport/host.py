@@ -14,6 +14,7 @@ from hypercorn.trio.worker_context import WorkerContext
 from hypercorn.typing import ConnectionState, LifespanState
 
 from triolet.server.transport.connection import serve_connection
+from triolet.server.transport.descriptors import room_for_a_connection
 from triolet.server.transport.link import Stream
 from triolet.server.transport.listener import Address, Listener
 from triolet.server.transport.requests import logger
@@ -77,6 +78,7 @@ async def _accept(
     async with trio.SocketListener(trio.socket.from_stdlib_socket(listener.socket)) as accepting:
         while True:
             try:
+                await room_for_a_connection(listener.socket)
                 plain = await accepting.accept()
             except OSError as error:
                 if error.errno not in _OUT_OF_CAPACITY:

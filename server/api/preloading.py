@@ -1,0 +1,25 @@
+"""Reads at the start what a request would read on first use, when no descriptor may be left."""
+
+import codecs
+import importlib
+
+from triolet.server.api.page import page
+from triolet.server.api.routes import describe
+from triolet.server.engine.core import Core
+
+# For a body, a Host header, one that is not ASCII, and the strings in a chat template.
+_CODECS = ("utf-8-sig", "idna", "punycode", "unicode-escape")
+# For a chat template that raises, and for the traceback of a fault.
+_MODULES = ("jinja2.debug", "ast", "unicodedata")
+
+
+def preload(core: Core) -> None:
+    for name in _CODECS:
+        codecs.lookup(name)
+    for name in _MODULES:
+        importlib.import_module(name)
+    page()
+    describe()
+    if core.encoder.backend is not None:
+        # Its first call sizes a pool of threads from the container's limits.
+        core.encoder.tokenize("a", core.bridge.capacity.max_model_len)
