@@ -220,6 +220,8 @@ async def test_a_second_signal_hurries():
         async with busy_clients(address) as errors, open_http1(address) as probe:
             child.process.terminate()
             await child.says("Draining")
+            while await status_of(probe, "/ready") == 200:  # the line comes a moment earlier
+                pass
             assert await status_of(probe, "/ready") == 503
             child.process.terminate()
             assert await errors() == {"shutting_down"}

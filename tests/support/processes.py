@@ -68,4 +68,6 @@ async def open_child(*command, **options):
             yield child
         finally:
             nursery.cancel_scope.cancel()
-            await trio.aclose_forcefully(child.process.stdout)
+            # Or its Cancelled would take the place of the test's failure, and be swallowed.
+            with trio.CancelScope(shield=True):
+                await child.process.stdout.aclose()
