@@ -20,6 +20,7 @@ class Outlet(io.RawIOBase):
     """
 
     def __init__(self, descriptor: int, backlog: int = BACKLOG_BYTES) -> None:
+        self.name = descriptor  # as a file has
         self.dropped = 0  # lines
         self._descriptor = descriptor
         self._backlog = backlog

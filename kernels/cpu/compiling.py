@@ -54,7 +54,7 @@ def compiled(build: Callable[..., Task], *variant: object) -> Any:
         [build.__name__, *(getattr(v, "__name__", str(v)) for v in variant)]
     )
     # What `numba.cfunc` does, which offers no choice of cache.
-    function = CFunc(task, _TASK_SIGNATURE, locals={}, options={"error_model": "numpy"})
+    function: Any = CFunc(task, _TASK_SIGNATURE, locals={}, options={"error_model": "numpy"})
     if (folder := _cache_folder()) is not None:
         function._cache = KernelCache(folder, task)
     function.compile()

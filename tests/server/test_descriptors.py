@@ -106,7 +106,7 @@ async def test_every_route_is_served_with_no_descriptor_left(
 @pytest.mark.parametrize(("limit", "reserve"), [(300, 32), (40, 5)])
 async def test_new_connections_leave_a_reserve_of_descriptors(limit, reserve):
     async with (
-        open_child(*FAKE_TRIOLET, "serve", "fake", "--port", "0") as child,
+        open_child(*FAKE_TRIOLET, "serve", "fake", "--port=0", "--stall-timeout=3600") as child,
         contextlib.AsyncExitStack() as first,
         contextlib.AsyncExitStack() as rest,
     ):
