@@ -97,7 +97,7 @@ async def test_every_line_is_written_or_counted():
     async with open_server(subprocess.STDOUT, subprocess.PIPE) as (process, client):
         made = await overflow(client)
         counted, child = await dropped(client), Child(process)
-        async with process.stdout, trio.open_nursery() as nursery:
+        async with trio.open_nursery() as nursery:
             nursery.start_soon(child.collect)
             assert int((await child.says(REPORT))[1]) == counted
             await status_of(client, "/afterwards")

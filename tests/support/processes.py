@@ -25,9 +25,10 @@ class Child:
     _changed: trio.lowlevel.ParkingLot = attrs.Factory(trio.lowlevel.ParkingLot)
 
     async def collect(self):
-        async for data in self.process.stdout:
-            self.output += data.decode(errors="replace")
-            self._changed.unpark_all()
+        async with self.process.stdout as stdout:
+            async for data in stdout:
+                self.output += data.decode(errors="replace")
+                self._changed.unpark_all()
         self._ended = True
         self._changed.unpark_all()
 
@@ -67,7 +68,5 @@ async def open_child(*command, **options):
             nursery.start_soon(child.collect)
             yield child
         finally:
+            # Await nothing after this: its Cancelled would replace the test's failure.
             nursery.cancel_scope.cancel()
-            # Or its Cancelled would take the place of the test's failure, and be swallowed.
-            with trio.CancelScope(shield=True):
-                await child.process.stdout.aclose()
