@@ -3,7 +3,7 @@ VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/bin
 
-.PHONY: install serve test soak lint gpu-check
+.PHONY: install serve test soak fuzz lint gpu-check
 
 install: $(VENV)/.installed
 
@@ -20,8 +20,13 @@ test: install
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 soak: install
-	TRIOLET_SOAK_REQUESTS=100000 $(BIN)/pytest --capture=no --timeout=0 $(ARGS) tests/soak \
+	TRIOLET_SOAK_REQUESTS=100000 TRIOLET_NEIGHBOUR_SECONDS=10 \
+		$(BIN)/pytest --capture=no --timeout=0 $(ARGS) tests/soak \
 		tests/server/transport/test_host.py::test_h2load_on_one_connection
+
+fuzz: install
+	$(BIN)/pip install --quiet atheris
+	$(BIN)/python -m tests.fuzz $(ARGS)
 
 # Creates no environment: a borrowed GPU machine may be offline.
 gpu-check:

@@ -93,8 +93,8 @@ class Routing:
 class SamplePlan:
     """Host arrays that say how to choose each row's token.
 
-    In order: edit, mask, divide by the temperature, keep the top k, keep the top p of those, drop
-    what is under `min_p` times the likeliest. Ties at a threshold are kept. The token is then the
+    In order: edit, bias, mask, divide by the temperature, keep the top k, keep the top p of those,
+    drop what is under `min_p` times the likeliest. Ties at a threshold are kept. The token is the
     first, in vocabulary order, at which the running share of what is kept exceeds `uniform`.
     """
 
@@ -111,8 +111,13 @@ class SamplePlan:
     # logit = (logit / penalty if logit > 0 else logit * penalty) + shift
     edit_starts: NDArray[np.int32]
     edit_tokens: NDArray[np.int32]
-    edit_penalties: NDArray[np.float32]
     edit_shifts: NDArray[np.float32]
+    repetition_penalty: NDArray[np.float32]  # that penalty, for each row
+    # Rows share biases. Bias b adds the values from bias_starts[b] to bias_starts[b + 1].
+    bias_index: NDArray[np.int32]  # a row's b, or -1
+    bias_starts: NDArray[np.int32]
+    bias_tokens: NDArray[np.int32]  # each once in a bias
+    bias_values: NDArray[np.float32]
 
 
 @attrs.frozen

@@ -36,15 +36,21 @@ def _upload(array: NDArray[Any], beside: Tensor) -> Tensor:
 
 
 def _adjust(logits: Tensor, plan: SamplePlan) -> Tensor:
-    if not len(plan.edit_tokens) and not len(plan.masks):
+    if not (len(plan.edit_tokens) or len(plan.bias_tokens) or len(plan.masks)):
         return logits
     logits = logits.clone()
     if len(plan.edit_tokens):
         rows = np.repeat(np.arange(len(logits)), np.diff(plan.edit_starts))
         places = _upload(rows, logits), _upload(plan.edit_tokens, logits)
-        old, penalties = logits[places], _upload(plan.edit_penalties, logits)
+        old, penalties = logits[places], _upload(plan.repetition_penalty, logits)[places[0]]
         penalised = torch.where(old > 0, old / penalties, old * penalties)
         logits[places] = penalised + _upload(plan.edit_shifts, logits)
+    if len(plan.bias_tokens):
+        sizes = np.diff(plan.bias_starts)
+        biases = logits.new_zeros(1 + len(sizes), logits.shape[1])  # the first is for no bias
+        owners = _upload(np.repeat(1 + np.arange(len(sizes)), sizes), logits)
+        biases[owners, _upload(plan.bias_tokens, logits)] = _upload(plan.bias_values, logits)
+        logits += biases[_upload(1 + plan.bias_index, logits)]
     if len(plan.masks):
         masked = np.flatnonzero(plan.mask_index >= 0)
         words = _upload(plan.masks[plan.mask_index[masked]], logits)

@@ -94,3 +94,18 @@ class Architecture:
             else:
                 widths += (2 + self.gated) * self.inner_size
         return self.hidden_size * widths
+
+    @property
+    def attention_cost(self) -> float:
+        """The arithmetic of one row attending to one position, over that of the row's matmuls.
+
+        Layers with a window are left out: their share stops growing.
+        """
+        used = self.layer_parameters
+        if (experts := self.experts) is not None:
+            unused = sum(layer.has_experts for layer in self.layers) * (
+                experts.count - experts.chosen
+            )
+            used -= unused * 3 * experts.inner_size * self.hidden_size
+        full = sum(layer.window is None for layer in self.layers)
+        return full * 2 * self.heads * self.head_size / used

@@ -140,8 +140,9 @@ class _Loader:
         sequences = min(sequences, rows)  # each running sequence has a row in every step
         drafts = habits.draft_rows if (options.speculative or habits.speculative) == "ngram" else 0
         logit_rows = max(sequences, FEWEST_LOGIT_ROWS)
+        attention = self.shard.shape.attention_cost
         return Capacity(
-            limits=Limits(selfcheck.BLOCKS, BLOCK_SIZE, sequences, logit_rows, drafts),
+            limits=Limits(selfcheck.BLOCKS, BLOCK_SIZE, sequences, logit_rows, drafts, attention),
             vocab_size=self.shard.shape.vocab_size,
             max_model_len=sizing.wanted_context(self.shard.shape, options),
             max_num_batched_tokens=rows,

@@ -1,6 +1,5 @@
 """Turns each row's settings and history into the arrays of a `SamplePlan`."""
 
-from collections import Counter
 from collections.abc import Sequence
 from operator import attrgetter
 
@@ -8,9 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from triolet.kernels.interface import SamplePlan
+from triolet.model.penalties import NO_TOKENS, LogitBias
 from triolet.model.step import LogitRow, TokenMask
 
 _NO_MASKS = np.zeros((0, 0), np.int32)
+_NO_VALUES = np.zeros(0, np.float32)
 _USUAL_FIELDS = attrgetter("key", "temperature", "top_k", "top_p", "min_p")
 
 
@@ -25,14 +26,15 @@ def uniforms(keys: Sequence[int], positions: Sequence[int]) -> NDArray[np.float3
 
 
 def plan_sampling(rows: Sequence[LogitRow]) -> SamplePlan:
-    everyone, _, positions, _ = zip(*rows, strict=True)
+    everyone, _, positions, _, _ = zip(*rows, strict=True)
     keys, temperature, top_k, top_p, min_p = zip(*map(_USUAL_FIELDS, everyone), strict=True)
-    forced, logprobs, mask_index = np.full((3, len(rows)), -1, np.int32)
-    edit_counts = np.zeros(1 + len(rows), np.int32)
+    forced, logprobs, mask_index, bias_index = np.full((4, len(rows)), -1, np.int32)
+    edit_counts, penalties = [0] * len(rows), [1.0] * len(rows)
     masks: list[TokenMask] = []
-    edit_tokens, penalties, shifts = list[int](), list[float](), list[float]()
-    for index, (settings, history, position, mask) in enumerate(rows):
-        if position < settings.prompt_length:
+    biases: dict[LogitBias, int] = {}
+    edit_tokens, shifts = [NO_TOKENS], [_NO_VALUES]
+    for index, (settings, history, position, mask, counts) in enumerate(rows):
+        if (generated := position - settings.prompt_length) < 0:
             forced[index] = history[position]
             if settings.prompt_logprobs is not None:
                 logprobs[index] = settings.prompt_logprobs
@@ -42,13 +44,14 @@ def plan_sampling(rows: Sequence[LogitRow]) -> SamplePlan:
         if mask is not None:
             mask_index[index] = len(masks)
             masks.append(mask)
-        if settings.has_edits:
-            repeated, shift_of = _edits(rows[index])
-            tokens = repeated.union(shift_of)
-            edit_tokens += tokens
-            edit_counts[1 + index] = len(tokens)
-            penalties += [settings.repetition_penalty if t in repeated else 1 for t in tokens]
-            shifts += [shift_of.get(token, 0.0) for token in tokens]
+        if bias := settings.early_bias if generated < settings.min_tokens else settings.logit_bias:
+            bias_index[index] = biases.setdefault(bias, len(biases))
+        if counts is not None:
+            drafts = history[settings.prompt_length + counts.generated : position]
+            tokens, own_shifts = counts.edits(drafts)
+            edit_tokens.append(tokens)
+            shifts.append(own_shifts)
+            edit_counts[index], penalties[index] = len(tokens), settings.repetition_penalty
     return SamplePlan(
         temperature=np.array(temperature, np.float32),
         top_k=np.array(top_k, np.int32),
@@ -59,23 +62,12 @@ def plan_sampling(rows: Sequence[LogitRow]) -> SamplePlan:
         logprobs=logprobs,
         mask_index=mask_index,
         masks=np.stack(masks) if masks else _NO_MASKS,
-        edit_starts=edit_counts.cumsum(dtype=np.int32),
-        edit_tokens=np.array(edit_tokens, np.int32),
-        edit_penalties=np.array(penalties, np.float32),
-        edit_shifts=np.array(shifts, np.float32),
+        edit_starts=np.cumsum([0, *edit_counts], dtype=np.int32),
+        edit_tokens=np.concatenate(edit_tokens),
+        edit_shifts=np.concatenate(shifts),
+        repetition_penalty=np.array(penalties, np.float32),
+        bias_index=bias_index,
+        bias_starts=np.cumsum([0, *(len(bias.tokens) for bias in biases)], dtype=np.int32),
+        bias_tokens=np.concatenate([NO_TOKENS, *(bias.tokens for bias in biases)]),
+        bias_values=np.concatenate([_NO_VALUES, *(bias.values for bias in biases)]),
     )
-
-
-def _edits(row: LogitRow) -> tuple[set[int], dict[int, float]]:
-    """The tokens under the repetition penalty, and what to add to each token's logit."""
-    settings = row.settings
-    # The repetition penalty counts the prompt, as in transformers; OpenAI's two do not.
-    repeated = set(row.history[: row.position] if settings.repetition_penalty != 1 else ())
-    shift_of = dict(settings.logit_bias)
-    if settings.presence_penalty or settings.frequency_penalty:
-        for token, count in Counter(row.history[settings.prompt_length : row.position]).items():
-            penalty = settings.presence_penalty + count * settings.frequency_penalty
-            shift_of[token] = shift_of.get(token, 0.0) - penalty
-    if row.position - settings.prompt_length < settings.min_tokens:
-        shift_of |= dict.fromkeys(settings.stop_ids, -np.inf)
-    return repeated, shift_of

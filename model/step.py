@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from triolet.model.penalties import NO_TOKENS, LogitBias, TokenCounts
 from triolet.scheduler.batch import Batch, Limits
 
 MAX_LOGPROBS = 20
@@ -28,17 +29,23 @@ class SamplerSettings:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[int, float], ...] = ()
+    # The prompt's distinct tokens, sorted, if there is a repetition penalty.
+    prompt_tokens: NDArray[np.int32] = attrs.field(default=NO_TOKENS, eq=False)
+    logit_bias: LogitBias | None = None
     min_tokens: int = 0
-    stop_ids: frozenset[int] = frozenset()  # forbidden until `min_tokens` have been generated
+    early_bias: LogitBias | None = None  # in its place until then: it also forbids the stop tokens
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     prompt_logprobs: int | None = None
-    has_edits: bool = attrs.field(init=False)
 
-    @has_edits.default
-    def _any_edits(self) -> bool:
-        penalties = self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty
-        return bool(penalties or self.logit_bias or self.min_tokens)
+    def new_counts(self) -> TokenCounts | None:
+        """For one sequence, if it has any penalty."""
+        if (
+            self.repetition_penalty == 1
+            and not self.presence_penalty
+            and not self.frequency_penalty
+        ):
+            return None
+        return TokenCounts(self.prompt_tokens, self.presence_penalty, self.frequency_penalty)
 
 
 class LogitRow(NamedTuple):
@@ -50,6 +57,7 @@ class LogitRow(NamedTuple):
     history: Sequence[int]
     position: int
     mask: TokenMask | None = None
+    counts: TokenCounts | None = None  # of the history but for drafts. Borrowed likewise.
 
 
 class Sampled(NamedTuple):

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+import attrs
 import numpy as np
 
 from triolet.kernels.interface import BLOCK_SIZE
+from triolet.model.penalties import logit_bias
 from triolet.model.runner import ModelRunner
 from triolet.model.step import MAX_LOGPROBS, LogitRow, SamplerSettings
 from triolet.scheduler.batch import Batch, Span
@@ -14,14 +16,14 @@ PREFILL_SIZES = (2, 24, 96, 600)  # one for each choice of tiles on a GPU
 _GREEDY = LogitRow(SamplerSettings(prompt_length=1), (0,), 1)
 
 
-def _run(runner: ModelRunner, lengths: Sequence[int], logit_rows: int, row: LogitRow) -> None:
-    spans, left = [], logit_rows
+def _run(runner: ModelRunner, lengths: Sequence[int], logit_rows: Sequence[LogitRow]) -> None:
+    spans, left = [], len(logit_rows)
     for key, length in enumerate(lengths):
         blocks = (0,) * -(-length // BLOCK_SIZE)
         spans.append(Span(key, 0, (0,) * length, blocks, own := min(length, left)))
         left -= own
     runner.forward(Batch(0, tuple(spans)))
-    runner.sample([row] * (logit_rows - left))()
+    runner.sample(logit_rows[: len(logit_rows) - left])()
 
 
 def warm_up(
@@ -37,7 +39,7 @@ def warm_up(
         ]  # smaller graphs reuse larger ones' memory
     for lengths in [*steps, [1]]:
         check_stop()
-        _run(runner, lengths, len(lengths), _GREEDY)
+        _run(runner, lengths, [_GREEDY] * len(lengths))
 
 
 def run_largest_step(runner: ModelRunner) -> None:
@@ -46,7 +48,18 @@ def run_largest_step(runner: ModelRunner) -> None:
     rows, longest = capacity.max_num_batched_tokens, capacity.max_model_len
     lengths = [min(longest, rows - start) for start in range(0, rows, longest)]
     settings = SamplerSettings(
-        prompt_length=1, temperature=1, top_p=0.9, repetition_penalty=1.1, logprobs=MAX_LOGPROBS
+        prompt_length=1,
+        temperature=1,
+        top_p=0.9,
+        repetition_penalty=1.1,
+        prompt_tokens=np.zeros(1, np.int32),
+        logprobs=MAX_LOGPROBS,
     )
-    row = LogitRow(settings, (0,), 1, np.full(-(-capacity.vocab_size // 32), -1, np.int32))
-    _run(runner, lengths[: capacity.limits.max_num_seqs], capacity.limits.max_logit_rows, row)
+    mask = np.full(-(-capacity.vocab_size // 32), -1, np.int32)
+
+    def costly_row() -> LogitRow:
+        own = attrs.evolve(settings, logit_bias=logit_bias({0: 1.0}))
+        return LogitRow(own, (0,), 1, mask, own.new_counts())
+
+    logit_rows = [costly_row() for _ in range(capacity.limits.max_logit_rows)]
+    _run(runner, lengths[: capacity.limits.max_num_seqs], logit_rows)

@@ -4,6 +4,7 @@ Here and in the step loop, those made for every sequence in every step are named
 a third of what a frozen attrs class does to make.
 """
 
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import attrs
@@ -19,15 +20,14 @@ Ending = Literal["stop", "length", "error"]
 
 @attrs.frozen
 class Job:
-    """What the scheduler needs to know of a sequence."""
+    """What the scheduler needs to know of a sequence. The choices of one prompt share it."""
 
-    id: int  # unique, and rising in order of arrival
-    prompt: tuple[int, ...]
+    prompt: Sequence[int]
     max_tokens: int
     stop_ids: frozenset[int] = frozenset()
-    priority: int = 0  # lower leaves the queue first
     cache_salt: str = ""
     score_prompt: bool = False
+    digests: tuple[bytes, ...] = ()  # of the prompt's first blocks, so that no step hashes them
 
 
 class Span(NamedTuple):
@@ -50,6 +50,7 @@ class Batch:
     number: int
     spans: tuple[Span, ...]
     started: tuple[int, ...] = ()  # sequences that left the queue for the first time
+    cost: float = 0.0  # in the unit of budget.py
 
 
 class Progress(NamedTuple):
@@ -70,6 +71,7 @@ class Limits:
     max_num_seqs: int
     max_logit_rows: int  # at least max_num_seqs
     max_draft_rows: int = 0  # drafts may fill a step up to this many rows
+    attention_cost: float = 0.0  # of one row reading one position, in the unit of budget.py
 
 
 @attrs.frozen(kw_only=True)

@@ -1,8 +1,7 @@
 """Continuous batching under a token budget. Every change to a sequence happens in this file."""
 
+import math
 from collections import Counter, abc
-
-from sortedcontainers import SortedList
 
 from triolet.scheduler.batch import (
     FAILED,
@@ -16,19 +15,27 @@ from triolet.scheduler.batch import (
     Statistics,
 )
 from triolet.scheduler.blocks import BlockPool
-from triolet.scheduler.sequence import Sequence
+from triolet.scheduler.budget import SMALLEST_CHUNK, TILE_ROWS, Budget, cost_of, rows_within
+from triolet.scheduler.sequence import Sequence, SequenceGroup
+from triolet.scheduler.turns import Turns
 
 
 class _Plan:
     """A batch being put together, and what is left to spend on it."""
 
-    def __init__(self, rows: int, logit_rows: int) -> None:
-        self.rows = rows
-        self.logit_rows = logit_rows
-        self.spans: list[Span] = []
-        self.started: list[int] = []
-        self.claimed: set[bytes] = set()  # blocks that an older sequence is computing
-        self.preempted = False
+    def __init__(self, left: Budget) -> None:
+        self.left = left
+        self.rows = 0
+        self.cost = 0.0
+        self.spans: dict[int, Span] = {}
+        self.claims: dict[bytes, Sequence] = {}  # who is computing each block
+
+    def spend(self, rows: int, logit_rows: int, cost: float) -> None:
+        self.rows += rows
+        self.cost += cost
+        self.left.rows -= rows
+        self.left.logit_rows -= logit_rows
+        self.left.cost -= cost
 
 
 class Scheduler:
@@ -37,52 +44,46 @@ class Scheduler:
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = BlockPool(limits.num_blocks)
-        self.running: dict[int, Sequence] = {}  # oldest admission first
-        self.waiting: dict[int, Sequence] = {}
-        self._queue: SortedList[tuple[int, int]] = SortedList()  # (priority, id) of the waiting
+        self._turns = Turns(limits)
+        self.running, self.waiting = self._turns.running, self._turns.waiting
         self._batch_number = 0
         self._totals: Counter[str] = Counter()
 
-    def add(self, job: Job) -> None:
+    @property
+    def is_stalled(self) -> bool:
+        """Whether all that runs, if anything, is paused."""
+        return all(sequence.paused for sequence in self.running.values())
+
+    def add(self, first_id: int, jobs: abc.Sequence[Job], priority: int = 0) -> None:
+        """Queue one request's sequences, which are numbered from `first_id`."""
         capacity = self.limits.num_blocks * self.limits.block_size
-        if not job.prompt or len(job.prompt) + job.max_tokens > capacity:
-            raise ValueError(f"sequence {job.id} could not finish alone in {capacity} tokens")
-        self._enqueue(Sequence(job, self.limits.block_size))
+        if not all(0 < len(job.prompt) <= capacity - job.max_tokens for job in jobs):
+            raise ValueError(f"a sequence could not finish alone in {capacity} tokens")
+        group = self._turns.new_group(priority)
+        for sequence_id, job in enumerate(jobs, first_id):
+            self._turns.enqueue(Sequence(sequence_id, job, group, self.limits.block_size))
 
     def release(self, sequence_id: int) -> None:
         """Forget a sequence, whatever it was doing. One that has already ended is no error."""
-        if (sequence := self.running.pop(sequence_id, None)) is not None:
+        if (sequence := self._turns.remove(sequence_id)) is not None:
             self.pool.release(sequence.blocks)
-        elif (sequence := self.waiting.pop(sequence_id, None)) is not None:
-            self._queue.remove((sequence.job.priority, sequence_id))
 
-    def schedule(self, budget: int) -> Batch:
-        """Plan a step of at most `budget` rows. It is empty if nothing can advance just now."""
+    def schedule(self, rows: int, cost: float = math.inf) -> Batch:
+        """Plan a step of at most `rows` rows. It is empty if nothing can advance just now.
+
+        Every request that is decoding gets a row, whatever that costs. The requests that want more
+        share what is left of `cost`.
+        """
         self._batch_number += 1
-        plan = _Plan(budget, self.limits.max_logit_rows)
-        younger, size = len(self.running), self.limits.block_size
-        for key, sequence in list(self.running.items()):
-            younger -= 1
-            if plan.rows <= 0 or key not in self.running:
-                continue
-            start, known = sequence.launched, sequence.known
-            # The usual case, kept short: one more token, in a block that it already has.
-            is_decoding = start + 1 == known <= sequence.computed + 2
-            if is_decoding and known < sequence.max_length and start % size:
-                token = sequence.tokens[start] if start < len(sequence.tokens) else PLACEHOLDER
-                plan.spans.append(Span(key, start, (token,), sequence.blocks, 1))
-                plan.rows -= 1
-                plan.logit_rows -= 1
-                sequence.launched, sequence.known = known, known + 1
-            else:
-                self._advance(sequence, plan, reserved=younger)
-        while plan.rows > 0 and plan.logit_rows > 0 and not plan.preempted:
-            if (admitted := self._admit(plan)) is None:
-                break
-            self._advance(admitted, plan, reserved=0)
+        started = self._admit()
+        plan = _Plan(Budget(rows, self.limits.max_logit_rows, cost))
+        if wanting := self._decode(plan):
+            plan.left.cost = max(plan.left.cost, SMALLEST_CHUNK)
+            self._share(wanting, plan)
         if self.limits.max_draft_rows:
-            self._add_drafts(plan, self.limits.max_draft_rows - (budget - plan.rows))
-        return Batch(self._batch_number, tuple(plan.spans), tuple(plan.started))
+            self._add_drafts(plan)
+        spans = tuple([plan.spans[key] for key in self.running if key in plan.spans])
+        return Batch(self._batch_number, spans, started, plan.cost)
 
     def owners(self, batch: Batch) -> list[Sequence | None]:
         """Each span's sequence, unless it ended or was preempted after the batch was planned."""
@@ -103,12 +104,14 @@ class Scheduler:
                 and end % size
                 and (token := sampled[row]) != FAILED
                 and token not in sequence.job.stop_ids
+                and sequence.paused_at != batch.number
             ):
                 sequence.tokens.append(token)
                 sequence.computed, usual = end, usual + 1
                 progress.append(Progress(key, row, 0, 1, sequence.cached_tokens, None))
             elif logit_rows:
-                progress.append(self._accept(sequence, span, sampled[row : row + logit_rows], row))
+                own, counts = sampled[row : row + logit_rows], sequence.paused_at != batch.number
+                progress.append(self._accept(sequence, span, own, row, counts))
             else:
                 self._mark_computed(sequence, span.end)
             row += logit_rows
@@ -139,87 +142,179 @@ class Scheduler:
         sequence.blocks = ()
         sequence.launched = sequence.computed = 0
         sequence.known = len(sequence.tokens)
-        self._enqueue(sequence)
+        self._turns.enqueue(sequence)
         self._totals["preemptions"] += 1
 
-    def _enqueue(self, sequence: Sequence) -> None:
-        self.waiting[sequence.job.id] = sequence
-        self._queue.add((sequence.job.priority, sequence.job.id))
+    def pause(self, sequence_id: int) -> None:
+        """Drop a sequence's draw in the latest batch, and give it no rows until `resume`.
 
-    def _admit(self, plan: _Plan) -> Sequence | None:
-        """Start the head of the queue, if there is room for all the tokens it has so far."""
-        if not self._queue or len(self.running) >= self.limits.max_num_seqs:
-            return None
-        sequence = self.waiting[self._queue[0][1]]
+        Every earlier batch must have been committed.
+        """
+        sequence = self.running[sequence_id]
+        sequence.paused, sequence.paused_at = True, self._batch_number
+        sequence.known = sequence.paused_for = len(sequence.tokens)
+        sequence.launched = sequence.known - 1
+
+    def resume(self, sequence_id: int) -> None:
+        (self.running.get(sequence_id) or self.waiting[sequence_id]).paused = False
+
+    def _admit(self) -> tuple[int, ...]:
+        """Start sequences in their turn. Returns those that had never run."""
+        started = []
+        while (sequence := self._turns.next_in_line()) is not None:
+            is_new = not sequence.admitted_at
+            sequence.tokens = sequence.tokens or list(sequence.job.prompt)
+            if not self._has_room_for(sequence):
+                if (victim := self._turns.victim(sequence)) is None:
+                    break
+                self.preempt(victim.id)
+                continue
+            self._turns.start(sequence)
+            sequence.admitted_at = self._batch_number
+            if is_new:
+                started.append(sequence.id)
+                self._totals["prompt"] += len(sequence.job.prompt)
+            self._take_cached(sequence)
+        return tuple(started)
+
+    def _has_room_for(self, sequence: Sequence) -> bool:
+        """Whether all the tokens that it has so far fit, beside all those of the running."""
+        if len(self.running) >= self.limits.max_num_seqs:
+            return False
+        size = self.limits.block_size
+        owed = sum([max(0, -(-s.known // size) - len(s.blocks)) for s in self.running.values()])
         in_use = sum(self.pool.holders(block) > 0 for block in self._cached_blocks(sequence))
-        if self._blocks_for(sequence.known) - in_use > self.pool.free:
-            return None
-        self.release(sequence.job.id)
-        self.running[sequence.job.id] = sequence
-        sequence.admitted_at = self._batch_number
-        if not sequence.started:
-            sequence.started = True
-            plan.started.append(sequence.job.id)
-            self._totals["prompt"] += len(sequence.job.prompt)
-        return sequence
+        return self._blocks_for(sequence.known) - in_use + owed <= self.pool.free
 
-    def _advance(self, sequence: Sequence, plan: _Plan, reserved: int) -> None:
-        """Give a sequence its rows, leaving one for each of `reserved` younger sequences."""
-        if sequence.known - sequence.computed > 2 and self._waits_for_prefix(sequence, plan):
+    def _decode(self, plan: _Plan) -> list[Sequence]:
+        """Give each group one row of decoding. Returns the sequences that still want rows."""
+        wanting: list[Sequence] = []
+        longest_waiting: dict[SequenceGroup, Sequence] = {}
+        size, usual, positions = self.limits.block_size, 0, 0.0
+        for key, sequence in self.running.items():
+            start, known, group = sequence.launched, sequence.known, sequence.group
+            if (  # the usual case, kept short: one more token, in a block that it already has
+                start + 1 == known < sequence.max_length
+                and start % size
+                and len(group.running) == 1
+                and not sequence.paused
+                and usual < plan.left.rows
+            ):
+                token = sequence.tokens[start] if start < len(sequence.tokens) else PLACEHOLDER
+                plan.spans[key] = Span(key, start, (token,), sequence.blocks, 1)
+                sequence.launched, sequence.known = known, known + 1
+                usual, positions = usual + 1, positions + start
+                continue
+            self._take_cached(sequence)
+            if wanted := sequence.rows_wanted:
+                wanting.append(sequence)
+            rival = longest_waiting.get(group)
+            if wanted == 1 and (rival is None or sequence.scheduled_at < rival.scheduled_at):
+                longest_waiting[group] = sequence
+        if usual:
+            plan.spend(usual, usual, usual * self._cost(round(positions / usual), 1))
+        for sequence in longest_waiting.values():
+            if plan.left.rows > 0 and sequence.id in self.running:
+                self._advance(sequence, plan, 1)
+        return [s for s in wanting if s.id in self.running and s.id not in plan.spans]
+
+    def _share(self, wanting: list[Sequence], plan: _Plan) -> None:
+        """The groups that want least go first, so a short prompt shares the next step. Half is
+        held back for the oldest group of the best priority, so a long prompt still finishes."""
+        for sequence in wanting:
+            if not self._at_block_boundary(sequence):
+                self._follows(sequence, plan)  # it cannot take another's copy of its next block
+        by_age = sorted(wanting, key=lambda sequence: sequence.group.priority)
+        if (oldest := next((s for s in by_age if not self._follows(s, plan)), None)) is None:
             return
-        start, known = sequence.launched, sequence.known
-        if start >= known or (known >= sequence.max_length and known > len(sequence.tokens)):
-            return  # a step in flight has all that is left to do
-        if known - start == 1:
-            end, logit_rows = known, 1
-        else:
-            first_logit = max(start, sequence.first_logit)
-            end = min(
-                known,
-                start + max(1, plan.rows - reserved),
-                first_logit + max(1, plan.logit_rows - reserved),
-            )
-            logit_rows = max(0, end - first_logit)
+        groups: dict[SequenceGroup, list[Sequence]] = {}
+        for sequence in by_age:
+            groups.setdefault(sequence.group, []).append(sequence)
+        demands = {group: self._demand(sequences) for group, sequences in groups.items()}
+        held = plan.left.half(at_most=demands[oldest.group])
+        plan.left.add(held, -1)
+        for group in sorted(groups, key=lambda group: (group.waiting > 0, demands[group].cost)):
+            if group is oldest.group:
+                plan.left.cost = max(plan.left.cost, 0)  # another's last row may have overdrawn it
+                plan.left.add(held)
+            # Choices that are decoding take turns, and go before prompts.
+            turns = sorted(groups[group], key=lambda s: (s.rows_wanted > 1, _last_turn(s)))
+            for sequence in turns:
+                if plan.left.spent:
+                    break
+                if sequence.id in self.running and not self._follows(sequence, plan):
+                    self._advance(sequence, plan, self._affordable_rows(sequence, plan))
+
+    def _demand(self, sequences: list[Sequence]) -> Budget:
+        demand = Budget(0, 0, 0.0)
+        for sequence in sequences:
+            rows, start = sequence.rows_wanted, sequence.launched
+            logit_rows = sequence.known - max(start, sequence.first_logit)
+            demand.add(Budget(rows, logit_rows, self._cost(start, rows)))
+        return demand
+
+    def _affordable_rows(self, sequence: Sequence, plan: _Plan) -> int:
+        start, left = sequence.launched, plan.left
+        rows = min(sequence.rows_wanted, left.rows)
+        if self._cost(start, rows) > left.cost + 1e-6:  # a demand that was held back must fit
+            rows = rows_within(left.cost, start, self.limits.attention_cost)
+            rows -= (plan.rows + rows) % TILE_ROWS if rows > 2 * TILE_ROWS else 0
+        return min(rows, max(0, sequence.first_logit - start) + left.logit_rows)
+
+    def _advance(self, sequence: Sequence, plan: _Plan, rows: int) -> None:
+        """Give a sequence its next rows, and the blocks for them, preempting if need be."""
+        start, end = sequence.launched, sequence.launched + rows
+        if not rows:
+            return
         while end > len(sequence.blocks) * self.limits.block_size:
             if self.pool.free:
                 sequence.blocks += (self.pool.allocate(),)
                 continue
-            # The newest has no span yet: it is this sequence, or one that comes later.
-            newest = next(reversed(self.running))
-            self.preempt(newest)
-            plan.preempted = True
-            if newest == sequence.job.id:
+            victim = self._turns.victim()
+            assert victim is not None
+            self.preempt(victim.id)
+            plan.spans.pop(victim.id, None)
+            if victim is sequence:
                 return
+        logit_rows = max(0, end - max(start, sequence.first_logit))
         tokens = tuple(sequence.tokens[start:end]) or (PLACEHOLDER,)
-        plan.spans.append(Span(sequence.job.id, start, tokens, sequence.blocks, logit_rows))
-        plan.rows -= end - start
-        plan.logit_rows -= logit_rows
-        sequence.launched = end
-        if end == known:
+        plan.spans[sequence.id] = Span(sequence.id, start, tokens, sequence.blocks, logit_rows)
+        plan.spend(rows, logit_rows, self._cost(start, rows))
+        sequence.launched, sequence.scheduled_at = end, self._batch_number
+        if end == sequence.known:
             sequence.known += 1
 
-    def _waits_for_prefix(self, sequence: Sequence, plan: _Plan) -> bool:
-        """Take what the cache has; then say whether another sequence is computing what follows."""
+    def _at_block_boundary(self, sequence: Sequence) -> bool:
+        held = len(sequence.blocks) * self.limits.block_size
+        return sequence.launched == sequence.computed == held
+
+    def _take_cached(self, sequence: Sequence) -> None:
+        if not self._at_block_boundary(sequence) or not (hits := self._cached_blocks(sequence)):
+            return
         size = self.limits.block_size
-        at_boundary = sequence.launched == sequence.computed == len(sequence.blocks) * size
-        if at_boundary and (hits := self._cached_blocks(sequence)):
-            for block in hits:
-                self.pool.share(block)
-            sequence.blocks += hits
-            sequence.launched = sequence.computed = len(sequence.blocks) * size
-            if len(sequence.tokens) == len(sequence.job.prompt):
-                # After a preemption, the same tokens must not count twice.
-                gain = min(len(hits) * size, max(0, sequence.computed - sequence.cached_tokens))
-                sequence.cached_tokens += gain
-                self._totals["cached"] += gain
-        index = sequence.computed // size
-        if (index + 1) * size > len(sequence.tokens):
+        for block in hits:
+            self.pool.share(block)
+        sequence.blocks += hits
+        sequence.launched = sequence.computed = len(sequence.blocks) * size
+        if len(sequence.tokens) == len(sequence.job.prompt):
+            # After a preemption, the same tokens must not count twice.
+            gain = min(len(hits) * size, max(0, sequence.computed - sequence.cached_tokens))
+            sequence.cached_tokens += gain
+            self._totals["cached"] += gain
+
+    def _follows(self, sequence: Sequence, plan: _Plan) -> bool:
+        """Whether it should wait for another that is computing its next block. If none is, it
+        claims that block."""
+        index = sequence.computed // self.limits.block_size
+        if (index + 1) * self.limits.block_size > len(sequence.tokens):
             return False
-        digest = sequence.digest(index)
-        if at_boundary and digest in plan.claimed and index < sequence.first_logit // size:
-            return True
-        plan.claimed.add(digest)
-        return False
+        leader = plan.claims.setdefault(sequence.digest(index), sequence)
+        return (
+            leader is not sequence
+            and leader.id in self.running
+            and self._at_block_boundary(sequence)
+            and index < sequence.first_logit // self.limits.block_size
+        )
 
     def _cached_blocks(self, sequence: Sequence) -> tuple[int, ...]:
         hits = []
@@ -229,36 +324,44 @@ class Scheduler:
             hits.append(block)
         return tuple(hits)
 
-    def _add_drafts(self, plan: _Plan, cheap_rows: int) -> None:
+    def _add_drafts(self, plan: _Plan) -> None:
         """Spend spare rows and free blocks on guesses. A guess never preempts anyone."""
-        spare = min(cheap_rows, plan.rows, plan.logit_rows)
-        for index, span in enumerate(plan.spans):
+        left = plan.left
+        for index, span in enumerate(list(plan.spans.values())):
+            spare = min(self.limits.max_draft_rows - plan.rows, left.rows, left.logit_rows)
+            if spare <= 0 or left.spent:
+                return
             sequence = self.running[span.sequence_id]
-            if spare <= 0 or len(span.tokens) > 1 or span.end != len(sequence.tokens):
+            if len(span.tokens) > 1 or span.end != len(sequence.tokens):
                 continue
+            if sequence.paused_for == span.end:
+                continue  # or it might wait again, for the masks of new guesses
             room = (len(sequence.blocks) + self.pool.free) * self.limits.block_size - span.end
-            share = -(-spare // (len(plan.spans) - index))
+            each = self._cost(span.end, 2) - self._cost(span.end, 1)
+            share = int(min(-(-spare // (len(plan.spans) - index)), left.cost / each))
             limit = min(share, room, sequence.max_length - span.end - 1)
             if limit <= 0 or not (drafts := sequence.drafter.propose(sequence.tokens, limit)):
                 continue
             while len(sequence.blocks) < self._blocks_for(span.end + len(drafts)):
                 sequence.blocks += (self.pool.allocate(),)
             tokens = span.tokens + drafts
-            plan.spans[index] = Span(
-                span.sequence_id, span.start, tokens, sequence.blocks, len(tokens), len(drafts)
+            plan.spans[sequence.id] = Span(
+                sequence.id, span.start, tokens, sequence.blocks, len(tokens), len(drafts)
             )
             # How far it gets is known only at the commit; until then it has nothing to launch.
             sequence.launched = sequence.known
-            spare -= len(drafts)
+            plan.spend(len(drafts), len(drafts), each * len(drafts))
 
     def _accept(
-        self, sequence: Sequence, span: Span, sampled: abc.Sequence[int], first_row: int
+        self, sequence: Sequence, span: Span, sampled: abc.Sequence[int], row: int, counts: bool
     ) -> Progress:
         job, tokens = sequence.job, sequence.tokens
         end = span.end - span.drafts
         draws = span.drafts + 1 if end == len(tokens) else 0
         scored = span.logit_rows - draws
         sequence.scored += scored
+        if not counts:
+            draws, end = 0, end - 1
         ending: Ending | None = None
         generated = 0
         if scored and FAILED in sampled[:scored]:
@@ -284,13 +387,13 @@ class Scheduler:
             # Any of its blocks may hold the NaN, also those from chunks that had no logits.
             for block in sequence.blocks:
                 self.pool.forget(block)
-        elif span.drafts:
+        elif span.drafts and counts:
             self._settle_drafts(sequence, span.drafts, accepted=generated - 1)
         else:
             self._mark_computed(sequence, end)
         if ending is not None:
-            self.release(job.id)
-        return Progress(job.id, first_row, scored, generated, sequence.cached_tokens, ending)
+            self.release(sequence.id)
+        return Progress(sequence.id, row, scored, generated, sequence.cached_tokens, ending)
 
     def _settle_drafts(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         sequence.known = len(sequence.tokens)
@@ -310,3 +413,11 @@ class Scheduler:
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self.limits.block_size)
+
+    def _cost(self, start: int, rows: int) -> float:
+        return cost_of(start, rows, self.limits.attention_cost)
+
+
+def _last_turn(sequence: Sequence) -> int:
+    """Prompts do not take turns: the oldest is finished first."""
+    return sequence.scheduled_at if sequence.rows_wanted == 1 else 0

@@ -1,47 +1,66 @@
 """One sequence's state. Token history is the truth; KV can be dropped and computed again."""
 
-import hashlib
-from array import array
+import attrs
 
 from triolet.scheduler.batch import Job
 from triolet.scheduler.drafts import Drafter
+from triolet.scheduler.hashing import block_digests, root_digest
+
+
+@attrs.define(eq=False)
+class SequenceGroup:
+    """The sequences of one request: each choice of each of its prompts."""
+
+    priority: int
+    ticket: int  # its place among the waiting groups of that priority
+    running: dict[int, "Sequence"] = attrs.Factory(dict)  # oldest admission first
+    queue: list[int] = attrs.Factory(list)  # a heap of ids that wait, or did until they left
+    waiting: int = 0
 
 
 class Sequence:
     """`computed <= launched <= known`, apart from drafts: each count chases the next."""
 
-    def __init__(self, job: Job, block_size: int) -> None:
+    def __init__(self, sequence_id: int, job: Job, group: SequenceGroup, block_size: int) -> None:
+        self.id = sequence_id
         self.job = job
-        self.tokens = list(job.prompt)
+        self.group = group
+        self.tokens: list[int] = []  # filled when it starts: thousands may arrive in one request
         self.max_length = len(job.prompt) + job.max_tokens
-        self.known = len(self.tokens)  # also counts a token that is still on the device
+        self.known = len(job.prompt)  # also counts a token that is still on the device
         self.launched = 0
         self.computed = 0
         self.blocks: tuple[int, ...] = ()  # replaced, never edited, so that spans can share it
         # The first prompt position whose logits are still owed.
         self.scored = 0 if job.score_prompt else len(job.prompt) - 1
         self.cached_tokens = 0
-        self.started = False
         self.admitted_at = 0  # rows of earlier batches belong to blocks that it has lost
+        self.scheduled_at = 0  # the latest batch that had rows of it
+        self.paused = False
+        self.paused_at = 0  # the latest batch whose draw for it does not count
+        self.paused_for = 0  # the position of that draw
         self.drafter = Drafter()
         self._block_size = block_size
-        self._digests: list[bytes] = []
+        self._digests: list[bytes] = []  # of the blocks after those that the job has named
 
     @property
     def first_logit(self) -> int:
         """The first position whose logits are wanted; no cache hit may skip it."""
         return self.scored if self.scored < len(self.job.prompt) - 1 else self.known - 1
 
+    @property
+    def rows_wanted(self) -> int:
+        """0 if it is paused, or if a step in flight has all that is left to do."""
+        if self.paused or self.known >= max(self.max_length, len(self.tokens) + 1):
+            return 0
+        return self.known - self.launched
+
     def digest(self, index: int) -> bytes:
         """Names full block `index` by the salt and every token up to the block's end."""
-        digests, size = self._digests, self._block_size
-        while len(digests) <= index:
-            start = len(digests) * size
-            parent = digests[-1] if digests else self._root()
-            content = array("q", self.tokens[start : start + size]).tobytes()
-            digests.append(hashlib.sha256(parent + content).digest())
-        return digests[index]
-
-    def _root(self) -> bytes:
-        # The label keeps a salt from spelling some other chain's link.
-        return hashlib.blake2s(self.job.cache_salt.encode(), person=b"salt").digest()
+        given, own, size = self.job.digests, self._digests, self._block_size
+        if index < len(given):
+            return given[index]
+        if index >= (named := len(given) + len(own)):
+            parent = self.digest(named - 1) if named else root_digest(self.job.cache_salt)
+            own += block_digests(parent, self.tokens[named * size : (index + 1) * size], size)
+        return own[index - len(given)]

@@ -3,26 +3,39 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from triolet.model.errors import LoadError
-from triolet.scheduler.batch import Statistics
-from triolet.server.engine.chat import Chat
-from triolet.server.engine.engine import Engine, open_engine
-from triolet.server.engine.errors import (
-    EngineError,
-    GenerationError,
-    OverloadedError,
-    RequestError,
-)
-from triolet.server.engine.generation import Generation
-from triolet.server.engine.output import Chunk, Logprob, Reply, ToolCall, Usage
-from triolet.server.engine.sampling import Sampling
-
 if TYPE_CHECKING:
+    from triolet.model.errors import LoadError
+    from triolet.scheduler.batch import Statistics
     from triolet.server.api.app import create_app
+    from triolet.server.engine.chat import Chat
+    from triolet.server.engine.engine import Engine, open_engine
+    from triolet.server.engine.errors import (
+        EngineError,
+        GenerationError,
+        OverloadedError,
+        RequestError,
+    )
+    from triolet.server.engine.generation import Generation
+    from triolet.server.engine.logprobs import Logprob
+    from triolet.server.engine.output import Chunk, Reply, ToolCall, Usage
+    from triolet.server.engine.sampling import Sampling
     from triolet.server.serve import serve
 
-# Imported on first use, so that embedding the engine imports neither Quart nor Hypercorn.
-_LAZY = {"create_app": "triolet.server.api.app", "serve": "triolet.server.serve"}
+# Each is imported on first use. So embedding the engine imports neither Quart nor Hypercorn, and
+# the processes that compile grammars start quickly, with no threads.
+_MODULES = {
+    "model.errors": ["LoadError"],
+    "scheduler.batch": ["Statistics"],
+    "server.api.app": ["create_app"],
+    "server.engine.chat": ["Chat"],
+    "server.engine.engine": ["Engine", "open_engine"],
+    "server.engine.errors": ["EngineError", "GenerationError", "OverloadedError", "RequestError"],
+    "server.engine.generation": ["Generation"],
+    "server.engine.logprobs": ["Logprob"],
+    "server.engine.output": ["Chunk", "Reply", "ToolCall", "Usage"],
+    "server.engine.sampling": ["Sampling"],
+    "server.serve": ["serve"],
+}
 
 __all__ = [
     "Chat",
@@ -47,6 +60,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _LAZY:
-        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(import_module(_LAZY[name]), name)
+    for module, names in _MODULES.items():
+        if name in names:
+            return globals().setdefault(name, getattr(import_module(f"triolet.{module}"), name))
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

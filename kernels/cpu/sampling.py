@@ -15,7 +15,8 @@ from triolet.kernels.interface import LOWEST_LOGPROB, SamplePlan, Samples
 
 LOGITS, SIZE, TOKENS, LOGPROBS, WIDTH = range(5)
 TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM, FORCED, WANTED, MASK_INDEX, MASKS = range(5, 14)
-EDIT_STARTS, EDIT_TOKENS, EDIT_PENALTIES, EDIT_SHIFTS = range(14, 18)
+EDIT_STARTS, EDIT_TOKENS, EDIT_SHIFTS, REPETITION_PENALTY = range(14, 18)
+BIAS_INDEX, BIAS_STARTS, BIAS_TOKENS, BIAS_VALUES = range(18, 22)
 
 BITS_OF_ONE = 0x3F800000  # floats from 0 to 1 rise with their bits
 
@@ -26,7 +27,8 @@ def sample(out: Samples, logits: Tensor, plan: SamplePlan) -> Operation:
         *(logits, size, out.tokens, out.logprobs, out.tokens.shape[1]),
         *(plan.temperature, plan.top_k, plan.top_p, plan.min_p, plan.uniform),
         *(plan.forced, plan.logprobs, plan.mask_index, plan.masks),
-        *(plan.edit_starts, plan.edit_tokens, plan.edit_penalties, plan.edit_shifts),
+        *(plan.edit_starts, plan.edit_tokens, plan.edit_shifts, plan.repetition_penalty),
+        *(plan.bias_index, plan.bias_starts, plan.bias_tokens, plan.bias_values),
     )
     return Operation(compiled(_sample), rows, arguments, 4 * (size + LANES))
 
@@ -52,11 +54,19 @@ def _adjust(args: Pointer, row: int, adjusted: Pointer, logits: Pointer, size: i
             vector = simd.keep_bits(vector, mask[start // LANES], -np.inf)
         store(adjusted, start, vector)
     starts = pointer(args[EDIT_STARTS], np.int32)
+    penalty = pointer(args[REPETITION_PENALTY], np.float32)[row]
     for edit in range(starts[row], starts[row + 1]):
         token = pointer(args[EDIT_TOKENS], np.int32)[edit]
-        old, penalty = adjusted[token], pointer(args[EDIT_PENALTIES], np.float32)[edit]
-        shift = pointer(args[EDIT_SHIFTS], np.float32)[edit]
+        old, shift = adjusted[token], pointer(args[EDIT_SHIFTS], np.float32)[edit]
         adjusted[token] = (old / penalty if old > 0 else old * penalty) + shift
+
+
+@inline
+def _add_bias(args: Pointer, bias: int, adjusted: Pointer) -> None:
+    starts = pointer(args[BIAS_STARTS], np.int32)
+    for entry in range(starts[bias], starts[bias + 1]):
+        token = pointer(args[BIAS_TOKENS], np.int32)[entry]
+        adjusted[token] = adjusted[token] + pointer(args[BIAS_VALUES], np.float32)[entry]
 
 
 @inline
@@ -156,10 +166,14 @@ def _sample() -> Task:
             row_of(args[TEMPERATURE], row, 1)[0] > 0,
         )
         is_edited = starts[row] < starts[row + 1] or pointer(args[MASK_INDEX], np.int32)[row] >= 0
+        bias = pointer(args[BIAS_INDEX], np.int32)[row]
+        is_edited |= bias >= 0
         peak = raw_peak = _peak(logits, size)
         if is_random or is_edited:
             adjusted = pointer(scratch, np.float32)
             _adjust(args, row, adjusted, logits, size)
+            if bias >= 0:
+                _add_bias(args, bias, adjusted)
             peak = _peak(adjusted, size) if is_edited else peak
         if not (np.isfinite(peak) and np.isfinite(raw_peak)):
             tokens[0] = -1

@@ -7,13 +7,15 @@ import attrs
 import jiter
 
 from triolet.server.api.blocks import Block, BlockDialect
+from triolet.server.api.encoding import to_json
 from triolet.server.api.failures import Failure
 from triolet.server.api.fields import JsonObject, Refused, read, unsupported
 from triolet.server.api.openai import SamplingFields, read_format, sampling_of
 from triolet.server.api.tokens import count
-from triolet.server.api.translation import Endpoint, Order, Query, named_event, to_json
+from triolet.server.api.translation import Endpoint, Query, named_event
 from triolet.server.engine.chat import Chat
 from triolet.server.engine.errors import invalid
+from triolet.server.engine.request import Inputs
 
 _BILLING_HEADER = "x-anthropic-billing-header"
 _ERROR_TYPES = {
@@ -151,7 +153,7 @@ def _texts(content: str | list[Any], param: str) -> list[str]:
 
 def _text(block: Any, param: str) -> str:
     if (kind := read(_Typed, block, param).type) != "text":
-        reason = f"this server reads text, and no images or other blocks of type {kind!r:.40}"
+        reason = f"this server reads text, and no images or other blocks of type {kind[:40]!r}"
         raise unsupported(param, reason)
     return read(_Text, block, param).text
 
@@ -218,7 +220,7 @@ class Messages(_AnthropicErrors, BlockDialect):
     id_prefix = "msg_"
     heartbeat = named_event("ping")
 
-    def read(self, body: JsonObject) -> Order:
+    def read(self, body: JsonObject) -> Inputs:
         fields = read(MessagesBody, body)
         wanted, param = fields.output_format, "output_format"
         if fields.output_config and fields.output_config.format:
@@ -230,7 +232,8 @@ class Messages(_AnthropicErrors, BlockDialect):
             stop=fields.stop_sequences or fields.stop,
             structured_outputs=read_format(wanted, param),
         )
-        return Order([_chat(fields)], sampling, stream=fields.stream)
+        self.stream = fields.stream
+        return Inputs([_chat(fields)], sampling)
 
     def _message(
         self, content: list[JsonObject], ending: JsonObject, usage: JsonObject
@@ -253,7 +256,7 @@ class Messages(_AnthropicErrors, BlockDialect):
         return {"stop_reason": reason, "stop_sequence": sequence}, usage
 
     def opening(self) -> str:
-        usage = {"input_tokens": len(self.requests[0].prompt), "output_tokens": 0}
+        usage = {"input_tokens": len(self.request.jobs[0].prompt), "output_tokens": 0}
         message = self._message([], {"stop_reason": None, "stop_sequence": None}, usage)
         return named_event("message_start", message=message)
 

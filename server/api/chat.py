@@ -1,16 +1,17 @@
 """OpenAI's /v1/chat/completions."""
 
-from functools import partial
 from typing import Any
 
 import attrs
 
+from triolet.server.api.encoding import Items, to_json
 from triolet.server.api.fields import JsonObject, Refused, read
 from triolet.server.api.openai import REFUSED, OpenAiDialect, SharedFields, token_text
-from triolet.server.api.translation import Order, to_json
 from triolet.server.engine.chat import Chat
 from triolet.server.engine.errors import invalid
-from triolet.server.engine.output import Chunk, Logprob, ToolCall
+from triolet.server.engine.logprobs import Logprob
+from triolet.server.engine.output import Chunk, ToolCall
+from triolet.server.engine.request import Inputs
 
 _TEXT_ONLY = Refused("this server reads and writes only text", (["text"],))
 _OLD_TOOLS = Refused("use tools and tool_choice", ("none",))
@@ -78,7 +79,7 @@ class ChatCompletions(OpenAiDialect):
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
 
-    def read(self, body: JsonObject) -> Order:
+    def read(self, body: JsonObject) -> Inputs:
         fields = read(ChatBody, body)
         if fields.top_logprobs and not fields.logprobs:
             raise invalid("top_logprobs", "needs logprobs to be true")
@@ -90,7 +91,7 @@ class ChatCompletions(OpenAiDialect):
             self.spellings["max_tokens"] = "max_completion_tokens"
         chat = chat_of(fields.messages, fields)
         logprobs = (fields.top_logprobs or 0) if fields.logprobs else None
-        return self._order(fields, [chat], max_tokens=max_tokens, logprobs=logprobs)
+        return self._inputs(fields, [chat], max_tokens=max_tokens, logprobs=logprobs)
 
     def _plain_choice(self, index: int, text: str) -> str:
         return (
@@ -110,7 +111,7 @@ class ChatCompletions(OpenAiDialect):
             message["tool_calls"] = [_call(call, whole) for call in chunk.tool_calls]
         logprobs = None
         if self._with_logprobs:
-            logprobs = {"content": [partial(_with_top, entry) for entry in chunk.logprobs]}
+            logprobs = {"content": Items(map(_with_top, chunk.logprobs))}
         choice = {"index": index, "message" if whole else "delta": message, "logprobs": logprobs}
         return choice | self._shared_fields(chunk)
 

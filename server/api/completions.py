@@ -1,18 +1,20 @@
 """OpenAI's /v1/completions."""
 
 import codecs
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any
 
 import attrs
 
+from triolet.server.api.encoding import Items, to_json
 from triolet.server.api.fields import JsonObject, Refused, read
 from triolet.server.api.openai import REFUSED, OpenAiDialect, SharedFields, token_text
-from triolet.server.api.translation import Order, to_json
 from triolet.server.engine.errors import invalid
-from triolet.server.engine.output import Chunk, Logprob
+from triolet.server.engine.logprobs import Logprob
+from triolet.server.engine.output import Chunk
 from triolet.server.engine.prompts import Prompt, Text
+from triolet.server.engine.request import Inputs
 
 MAX_PROMPTS = 2048
 
@@ -31,11 +33,11 @@ class _Offsets:
 
     def __init__(self) -> None:
         self.length = 0
-        self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self.decode = codecs.getincrementaldecoder("utf-8")(errors="replace").decode
 
     def advance(self, piece: bytes) -> int:
         start = self.length
-        self.length += len(self._decoder.decode(piece))
+        self.length += len(self.decode(piece))
         return start
 
 
@@ -50,15 +52,17 @@ class Completions(OpenAiDialect):
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def read(self, body: JsonObject) -> Order:
+    def read(self, body: JsonObject) -> Inputs:
         fields = read(CompletionBody, body)
         prompts = _prompts(fields.prompt, fields.add_special_tokens)
-        self._echoed = prompts if fields.echo else None
-        self.repeats_prompt = fields.echo
+        self._echoed: list[str | None] | None = None
+        if fields.echo:
+            self._echoed = [prompt.text if isinstance(prompt, Text) else None for prompt in prompts]
+            self.echoed_bytes = sum([len(text or "") for text in self._echoed])
         self._top = fields.logprobs
         self._offsets: dict[int, _Offsets] = {}
         scored = [fields.prompt_logprobs, fields.logprobs if fields.echo else None]
-        return self._order(
+        return self._inputs(
             fields,
             prompts,
             max_tokens=fields.max_tokens,
@@ -79,38 +83,44 @@ class Completions(OpenAiDialect):
     def _echo(self, index: int) -> str:
         if self._echoed is None:
             return ""
-        if isinstance(prompt := self._echoed[index // self._n], Text):
-            return prompt.text
-        return self.core.encoder.decode(self.requests[index].prompt)
+        if (text := self._echoed[index // self.request.n]) is not None:
+            return text
+        return self.core.encoder.decode(self.request.jobs[index].prompt)
 
     def _logprobs(self, index: int, chunk: Chunk, first: bool, echo: str) -> JsonObject:
-        vocabulary = self.core.encoder.vocabulary
-        request = self.requests[index]
-        pieces: list[bytes] = []
-        starts: list[int] = []
-        entries: list[Logprob | None] = []
-        if first:
-            self._offsets[index] = _Offsets()
-        offsets = self._offsets[index]
-        if first and self._echoed is not None:
-            pieces += map(vocabulary.piece, request.prompt)
-            entries += [None, *chunk.prompt_logprobs]  # nothing predicts the first token
-            starts += map(offsets.advance, pieces)
-            # What the tokenizer put in front, such as BOS or a space, is not in the text.
-            added = max(0, offsets.length - len(echo))
-            starts = [max(0, start - added) for start in starts]
-            offsets.length = len(echo)
-        for entry in chunk.logprobs:
-            hidden = request.sampling.skip_special_tokens and entry.token_id in vocabulary.special
-            pieces.append(entry.token_bytes)
-            entries.append(entry)
-            starts.append(offsets.advance(b"" if hidden else entry.token_bytes))
+        prompt = self.request.jobs[index].prompt if first and self._echoed is not None else ()
+        pieces = map(self.core.encoder.vocabulary.piece, chain(prompt, chunk.token_ids))
+
+        def entries() -> Iterator[Logprob | None]:
+            # Nothing predicts the first token.
+            return (
+                chain([None], chunk.prompt_logprobs, chunk.logprobs)
+                if prompt
+                else iter(chunk.logprobs)
+            )
+
         return {
-            "tokens": list(map(token_text, pieces)),
-            "token_logprobs": [entry and entry.logprob for entry in entries],
-            "top_logprobs": [entry and partial(self._by_text, entry) for entry in entries],
-            "text_offset": starts,
+            "tokens": Items(map(token_text, pieces)),
+            "token_logprobs": Items(entry and entry.logprob for entry in entries()),
+            "top_logprobs": Items(entry and self._by_text(entry) for entry in entries()),
+            "text_offset": Items(self._starts(index, prompt, echo, chunk.token_ids)),
         }
+
+    def _starts(
+        self, index: int, prompt: Sequence[int], echo: str, tokens: Sequence[int]
+    ) -> Iterator[int]:
+        vocabulary = self.core.encoder.vocabulary
+        offsets = self._offsets.setdefault(index, _Offsets())
+        if prompt:
+            # What the tokenizer put in front, such as BOS or a space, is not in the text.
+            whole = b"".join(map(vocabulary.piece, prompt))
+            added = max(0, len(_Offsets().decode(whole)) - len(echo))
+            yield from (max(0, offsets.advance(vocabulary.piece(t)) - added) for t in prompt)
+            offsets.length = len(echo)
+        skips = self.request.sampling.skip_special_tokens
+        for token in tokens:
+            hidden = skips and token in vocabulary.special
+            yield offsets.advance(b"" if hidden else vocabulary.piece(token))
 
     def _by_text(self, entry: Logprob) -> dict[str, float]:
         top: dict[str, float] = {}

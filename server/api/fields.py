@@ -10,6 +10,7 @@ from cattrs.gen import make_dict_structure_fn
 
 from triolet.server.engine.errors import RequestError
 from triolet.server.engine.sampling import INT64_MAX, INT64_MIN
+from triolet.server.engine.threads import check_cancelled, forget_locals
 
 T = TypeVar("T")
 
@@ -80,9 +81,11 @@ for _kind in (bool, int, float, str):
 
 
 def read(cls: type[T], value: Any, path: str = "") -> T:
+    check_cancelled()  # a body may hold a great many objects
     try:
         return _converter.structure(value, cls)
     except (_Mismatch, cattrs.ClassValidationError) as found:
+        forget_locals(found)
         error: Exception = found
     while isinstance(error, cattrs.ClassValidationError):
         error, note = error.group_exceptions()[0][0]

@@ -94,7 +94,7 @@ def conversation(instructions: str | None, items: str | list[Any]) -> list[JsonO
             case "item_reference":
                 raise unsupported(param, "this server stores no items; send the item itself")
             case kind:
-                raise unsupported(param, f"this server reads no items of type {kind!r:.40}")
+                raise unsupported(param, f"this server reads no items of type {kind[:40]!r}")
     return messages
 
 

@@ -1,19 +1,22 @@
 """What OpenAI's chat and completions dialects share."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Any, ClassVar
 
 import attrs
 
+from triolet.server.api.encoding import Items, Text, json_pieces, to_json
 from triolet.server.api.failures import Failure
 from triolet.server.api.fields import JsonObject, Refused, read
-from triolet.server.api.translation import Dialect, Order, to_json
+from triolet.server.api.translation import Dialect
 from triolet.server.engine.core import Core
 from triolet.server.engine.errors import invalid
-from triolet.server.engine.output import Chunk, Logprob, Usage, fold
+from triolet.server.engine.logprobs import Logprob
+from triolet.server.engine.output import Chunk, Usage, fold
 from triolet.server.engine.prompts import Prompt
+from triolet.server.engine.request import Inputs
 from triolet.server.engine.sampling import Sampling
 
 _NO_BEAMS = Refused("there is no beam search", (1,))
@@ -119,19 +122,18 @@ class OpenAiDialect(Dialect):
         super().__init__(core, request_id)
         self._usages: dict[int, Usage] = {}
 
-    def _order(self, fields: SharedFields, prompts: Sequence[Prompt], **sampling: Any) -> Order:
+    def _inputs(self, fields: SharedFields, prompts: Sequence[Prompt], **sampling: Any) -> Inputs:
         # Not the fields themselves: they hold the body's text, which nothing needs after this.
-        self._n = fields.n
+        self.stream = fields.stream
         self._options = fields.stream_options
         self._return_token_ids = fields.return_token_ids
         self._return_prompt_logprobs = fields.prompt_logprobs is not None
-        self.repeats_prompt |= self._return_token_ids or self._return_prompt_logprobs
         self._head = f"data: {to_json(self._envelope(self.chunk_object))[:-1]}"
         self._tail = ',"usage":null}\n\n' if self._options.include_usage else "}\n\n"
         sampling.setdefault("prompt_logprobs", fields.prompt_logprobs)
         sampling["logit_bias"] = _token_keys(fields.logit_bias)
         sampling["structured_outputs"] = self._structure(fields)
-        return Order(prompts, sampling_of(fields, **sampling), fields.n, fields.stream)
+        return Inputs(prompts, sampling_of(fields, **sampling), fields.n)
 
     def _structure(self, fields: SharedFields) -> JsonObject | None:
         given = {
@@ -163,10 +165,11 @@ class OpenAiDialect(Dialect):
         """vLLM's additions to a sequence's first chunk."""
         fields: JsonObject = {}
         if self._return_token_ids:
-            fields["prompt_token_ids"] = self.requests[index].prompt
+            fields["prompt_token_ids"] = Items(self.request.jobs[index].prompt)
         if self._return_prompt_logprobs:
-            entries = [partial(_by_token_id, entry) for entry in chunk.prompt_logprobs]
-            fields["prompt_logprobs"] = [None, *entries]
+            fields["prompt_logprobs"] = Items(
+                chain([None], map(_by_token_id, chunk.prompt_logprobs))
+            )
         return fields
 
     def _shared_fields(self, chunk: Chunk) -> JsonObject:
@@ -174,31 +177,35 @@ class OpenAiDialect(Dialect):
         if chunk.finish_reason is not None:
             fields["stop_reason"] = chunk.stop_reason
         if self._return_token_ids:
-            fields["token_ids"] = chunk.token_ids
+            fields["token_ids"] = Items(chunk.token_ids)
         return fields
 
     def _top_level_fields(self, chunk: Chunk) -> JsonObject:
         return {}
 
-    def frames(self, index: int, chunk: Chunk) -> str:
+    def frames(self, index: int, chunk: Chunk) -> Text:
         first = index not in self._usages
         self._usages[index] = chunk.usage
-        choice = None
-        if not (first or chunk.finish_reason or self._return_token_ids or chunk.logprobs):
-            has_more = chunk.reasoning or chunk.tool_calls
-            choice = None if has_more else self._plain_choice(index, chunk.text)
-        choice = choice or to_json(self._choice(index, chunk, first=first, whole=False))
         tail = self._tail
         if self._options.continuous_usage_stats:
             tail = f',"usage":{to_json(_usage([chunk.usage], 1))}}}\n\n'
-        if first and index == 0 and (extra := self._top_level_fields(chunk)):
-            tail = f",{to_json(extra)[1:-1]}{tail}"
-        return f'{self._head},"choices":[{choice}]{tail}'
+        has_more = chunk.reasoning or chunk.tool_calls or chunk.logprobs or self._return_token_ids
+        if first or chunk.finish_reason or has_more:
+            return self._full_frame(index, chunk, first, tail)
+        return f'{self._head},"choices":[{self._plain_choice(index, chunk.text)}]{tail}'
+
+    def _full_frame(self, index: int, chunk: Chunk, first: bool, tail: str) -> Iterator[str]:
+        yield f'{self._head},"choices":'
+        yield from json_pieces([self._choice(index, chunk, first=first, whole=False)])
+        for name, value in self._top_level_fields(chunk).items() if first and not index else ():
+            yield f',"{name}":'
+            yield from json_pieces(value)
+        yield tail
 
     def closing(self) -> str:
         if not self._options.include_usage:
             return "data: [DONE]\n\n"
-        usage = _usage([usage for _, usage in sorted(self._usages.items())], self._n)
+        usage = _usage([usage for _, usage in sorted(self._usages.items())], self.request.n)
         return f'{self._head},"choices":[],"usage":{to_json(usage)}}}\n\ndata: [DONE]\n\n'
 
     def error_frames(self, failure: Failure) -> str:
@@ -206,14 +213,13 @@ class OpenAiDialect(Dialect):
         return f"data: {to_json(self.error_body(failure))}\n\n"
 
     def whole(self, sequences: Sequence[Sequence[Chunk]]) -> JsonObject:
-        replies = [fold(chunks) for chunks in sequences]
-        choices = [
-            partial(self._choice, index, reply, first=True, whole=True)
-            for index, reply in enumerate(replies)
-        ]
-        usage = _usage([reply.usage for reply in replies], self._n)
+        choices = (
+            self._choice(index, fold(chunks), first=True, whole=True)
+            for index, chunks in enumerate(sequences)
+        )
+        usage = _usage([chunks[-1].usage for chunks in sequences], self.request.n)
         body = self._envelope(self.whole_object) | {"choices": choices, "usage": usage}
-        return body | self._top_level_fields(replies[0])
+        return body | self._top_level_fields(sequences[0][0])
 
 
 def _usage(usages: Sequence[Usage], n: int) -> JsonObject:

@@ -7,8 +7,8 @@ from triolet.server.api.page import page
 from triolet.server.api.routes import describe
 from triolet.server.engine.core import Core
 
-# For a body, a Host header, one that is not ASCII, and the strings in a chat template.
-_CODECS = ("utf-8-sig", "idna", "punycode", "unicode-escape")
+# For a Host header, one that is not ASCII, and the strings in a chat template.
+_CODECS = ("idna", "punycode", "unicode-escape")
 # For a chat template that raises, and for the traceback of a fault.
 _MODULES = ("jinja2.debug", "ast", "unicodedata")
 

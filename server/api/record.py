@@ -4,11 +4,11 @@ import json
 import logging
 import time
 
+from triolet.scheduler.batch import Job
 from triolet.server.api.failures import Cause, Failure
 from triolet.server.api.metrics import Metrics
 from triolet.server.engine.bridge import Lease
 from triolet.server.engine.output import Chunk, Usage
-from triolet.server.engine.request import Request
 
 logger = logging.getLogger("triolet.requests")
 
@@ -16,14 +16,14 @@ MAX_LOGGED = 128  # characters of anything that a client chose
 
 
 class SequenceRecord:
-    def __init__(self, metrics: Metrics, arrived: float, lease: Lease, request: Request) -> None:
+    def __init__(self, metrics: Metrics, arrived: float, lease: Lease, job: Job) -> None:
         self.lease = lease
-        self.usage = Usage(len(request.prompt), 0, 0)
+        self.usage = Usage(len(job.prompt), 0, 0)
         self.first_at: float | None = None
         self.finished = False
         self._metrics = metrics
         self._arrived = self._last_at = arrived
-        self._max_tokens = request.max_tokens
+        self._max_tokens = job.max_tokens
 
     def note(self, chunk: Chunk) -> None:
         now, metrics = time.monotonic(), self._metrics

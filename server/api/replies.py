@@ -5,10 +5,12 @@ from typing import Any
 
 import trio
 
+from triolet.server.api.encoding import Outbox, Text
 from triolet.server.api.failures import Failure
 from triolet.server.api.record import Record
 
 RETRY_AFTER = 1  # seconds
+MAX_BACKLOG_BYTES = 64 * 2**20  # of a stream, beyond what the transport holds
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -43,37 +45,50 @@ class Responder:
         self._record.answered = last
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
-    async def send_json(self, body: bytes, failure: Failure | None = None) -> None:
-        headers = {"content-type": "application/json", "content-length": str(len(body))}
+    async def send_json(self, body: Text, failure: Failure | None = None) -> None:
+        """One that is larger than a slice is made as it is sent, so it has no stated length."""
+        outbox = Outbox()
+        outbox.put(body)
+        data, headers = outbox.take(), {"content-type": "application/json"}
+        if not outbox:
+            headers["content-length"] = str(len(data))
         if failure is not None:
             headers |= failure_headers(failure)
         encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
         await self.send_head(200 if failure is None else failure.status, encoded)
-        await self.send_body(body, last=True)
+        await self.send_body(data, last=not outbox)
+        while outbox:
+            await trio.lowlevel.checkpoint()  # a send that finds room has none
+            await self.send_body(outbox.take(), last=not outbox)
 
 
 class EventStream:
     """Frames are put without waiting, so a client that does not read holds up no generation.
 
-    What can pile up is bounded by the request's `max_tokens`, and for how long by the transport.
+    `check_backlog` bounds what can pile up, and the transport for how long.
     """
 
     def __init__(self, responder: Responder) -> None:
         self._responder = responder
-        self._waiting: list[str] = []
+        self._waiting = Outbox()
         self._writer = trio.lowlevel.ParkingLot()
         self._closed = False
         self._last_put = trio.current_time()
         self._beating = trio.CancelScope()
 
-    def put(self, frames: str) -> None:
+    def put(self, frames: Text, held: int = 0) -> None:
         if frames and not self._closed:
-            self._waiting.append(frames)
+            self._waiting.put(frames, held)
             self._last_put = trio.current_time()
             if self._writer:
                 self._writer.unpark_all()
 
-    def close(self, frames: str) -> None:
+    def check_backlog(self) -> None:
+        if self._waiting.held > MAX_BACKLOG_BYTES:
+            message = "The reply is being read much more slowly than it is made."
+            raise Failure(408, message, code="reply_not_read", cause="stalled")
+
+    def close(self, frames: Text) -> None:
         self.put(frames)
         self._closed = True
         self._beating.cancel()
@@ -82,10 +97,12 @@ class EventStream:
         await self._responder.send_head(200, _STREAM_HEADERS)
         last = False
         while not last:
-            if not self._waiting:
+            if self._waiting:
+                await trio.lowlevel.checkpoint()
+            else:
                 await self._writer.park()
-            data, last = "".join(self._waiting).encode(), self._closed
-            self._waiting.clear()
+            data = self._waiting.take()
+            last = self._closed and not self._waiting
             await self._responder.send_body(data, last=last)
 
     async def beat(self, heartbeat: str, interval: float) -> None:

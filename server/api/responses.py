@@ -8,13 +8,16 @@ import attrs
 
 from triolet.server.api.blocks import Block, BlockDialect
 from triolet.server.api.chat import thinking_kwargs
+from triolet.server.api.encoding import Text, encode_once, json_pieces
 from triolet.server.api.failures import Failure
 from triolet.server.api.fields import JsonObject, Refused, read, unsupported
 from triolet.server.api.items import conversation, qualified
 from triolet.server.api.openai import SamplingFields, read_format, sampling_of
-from triolet.server.api.translation import Order, named_event, to_json
+from triolet.server.api.translation import named_event
 from triolet.server.engine.chat import Chat
 from triolet.server.engine.errors import invalid
+from triolet.server.engine.request import Inputs
+from triolet.server.engine.tools import MAX_NAME
 
 NOT_STORED = "this server stores no responses; send the whole conversation in input"
 
@@ -87,7 +90,7 @@ class Responses(BlockDialect):
         "image": Refused("this server reads and writes only text"),
     }
 
-    def read(self, body: JsonObject) -> Order:
+    def read(self, body: JsonObject) -> Inputs:
         fields = read(ResponsesBody, body)
         self.spellings |= {
             "messages": "input",
@@ -112,7 +115,7 @@ class Responses(BlockDialect):
             parallel_tool_calls=fields.parallel_tool_calls,
             chat_template_kwargs=kwargs | (fields.chat_template_kwargs or {}),
         )
-        self._settings = {
+        settings = {
             "instructions": fields.instructions,
             "max_output_tokens": fields.max_output_tokens,
             "metadata": fields.metadata or {},
@@ -123,17 +126,22 @@ class Responses(BlockDialect):
             "tools": fields.tools or [],
             "top_p": fields.top_p,
         }
-        for name, value in self._settings.items():
+        self._settings: JsonObject = {}
+        for name, value in settings.items():
             try:
-                to_json(value)  # the reply repeats it
+                self._settings[name] = encoded = encode_once(value)  # the reply repeats it
+                self.echoed_bytes += sum(map(len, encoded.slices))
             except ValueError:
                 raise invalid(name, "holds a number that is not finite") from None
-        return Order([chat], sampling, stream=fields.stream)
+        self.stream = fields.stream
+        return Inputs([chat], sampling)
 
     def _functions(self, tools: list[Any], param: str, namespace: str = "") -> Iterator[JsonObject]:
         """Tools of other types are not offered to the model: agents send them regardless."""
         for index, given in enumerate(tools):
             tool = read(_Tool, given, f"{param}[{index}]")
+            if tool.type == "namespace" and len(tool.name) > MAX_NAME:
+                raise invalid(f"{param}[{index}].name", f"must have at most {MAX_NAME} characters")
             if tool.type == "namespace" and not namespace:
                 yield from self._functions(tool.tools or [], f"{param}[{index}].tools", tool.name)
             elif tool.type == "function":
@@ -145,6 +153,11 @@ class Responses(BlockDialect):
 
     def _event(self, kind: str, **fields: Any) -> str:
         return named_event(kind, sequence_number=next(self._sequence), **fields)
+
+    def _response_event(self, kind: str, response: JsonObject) -> Iterator[str]:
+        """It repeats the request's settings, which may be large."""
+        data = {"type": kind, "sequence_number": next(self._sequence), "response": response}
+        return itertools.chain([f"event: {kind}\ndata: "], json_pieces(data), ["\n\n"])
 
     def _response(self, status: str, **fields: Any) -> JsonObject:
         head = {"id": self.id, "object": "response", "created_at": self.created, "status": status}
@@ -164,10 +177,10 @@ class Responses(BlockDialect):
             return item | {"type": "message", "role": "assistant"}
         return item | {"type": "reasoning", "summary": []}
 
-    def opening(self) -> str:
+    def opening(self) -> Text:
         response = self._response("in_progress")
         kinds = ("response.created", "response.in_progress")
-        return "".join(self._event(kind, response=response) for kind in kinds)
+        return itertools.chain(*[self._response_event(kind, response) for kind in kinds])
 
     def _opened(self, block: Block) -> str:
         item = self._item(block, done=False)
@@ -195,11 +208,11 @@ class Responses(BlockDialect):
             "response.output_item.done", output_index=block.index, item=item
         )
 
-    def closing(self) -> str:
+    def closing(self) -> Text:
         response = self._finished()
-        return self._event(f"response.{response['status']}", response=response)
+        return self._response_event(f"response.{response['status']}", response)
 
-    def error_frames(self, failure: Failure) -> str:
+    def error_frames(self, failure: Failure) -> Text:
         # The SDK raises at the first of these; agents wait for a terminal event.
         error = self.error_body(failure)["error"]
         flat = {"code": failure.code, "message": failure.message, "param": failure.param}
@@ -207,7 +220,7 @@ class Responses(BlockDialect):
             "failed", error={"code": "server_error", "message": failure.message}
         )
         frames = self._event("error", **flat, error=error)
-        return frames + self._event("response.failed", response=failed)
+        return itertools.chain([frames], self._response_event("response.failed", failed))
 
     def _finished(self) -> JsonObject:
         usage, is_cut = self.last.usage, self.last.finish_reason == "length"

@@ -60,13 +60,12 @@ class Service:
 
         def reserve(size: int) -> None:
             nonlocal held
-            if self._pending_bytes + size > MAX_PENDING_BYTES:
+            if size and self._pending_bytes + size > MAX_PENDING_BYTES:
                 raise overloaded("The server is full: too many bodies are waiting to be read.")
             self._pending_bytes += size
             held += size
 
         try:
-            reserve(REQUEST_OVERHEAD_BYTES)
             yield reserve
         finally:
             self._pending_bytes -= held

@@ -3,13 +3,14 @@
 import attrs
 
 from triolet.server.api.chat import TEMPLATE_REFUSED, TemplateFields, chat_of
+from triolet.server.api.encoding import Items
 from triolet.server.api.fields import JsonObject, read
 from triolet.server.api.translation import Query
 from triolet.server.engine.core import Core
 from triolet.server.engine.errors import invalid
 from triolet.server.engine.prompts import Prompt, Text, check_ids
 
-MAX_CHARACTERS = 2**21  # unless the context could hold more
+MAX_CHARACTERS = 2**21  # and as many tokens, unless the context could hold more
 
 
 @attrs.frozen(kw_only=True)
@@ -50,8 +51,10 @@ class Tokenize(Query):
         return {
             "count": len(tokens),
             "max_model_len": self.core.bridge.capacity.max_model_len,
-            "tokens": tokens,
-            "token_strs": [*map(backend.id_to_token, tokens)] if fields.return_token_strs else None,
+            "tokens": Items(tokens),
+            "token_strs": Items(map(backend.id_to_token, tokens))
+            if fields.return_token_strs
+            else None,
         }
 
 

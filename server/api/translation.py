@@ -1,30 +1,18 @@
 """The one request that every dialect reads into, and how each words the one stream of chunks."""
 
-import json
 import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-import attrs
-
+from triolet.server.api.encoding import Text, to_json
 from triolet.server.api.failures import Failure
 from triolet.server.api.fields import JsonObject, Refused, refuse
 from triolet.server.engine.core import Core
 from triolet.server.engine.errors import invalid
 from triolet.server.engine.output import Chunk
-from triolet.server.engine.prompts import Prompt
-from triolet.server.engine.request import Request
-from triolet.server.engine.sampling import Sampling
-
-MAX_CHOICES = 128
-
-# ASCII, because some clients split lines at U+2028 and U+0085. A callable in a payload is called
-# when it is reached: a large reply is never built whole, and the encoder lets go of the GIL there.
-to_json = json.JSONEncoder(
-    separators=(",", ":"), allow_nan=False, check_circular=False, default=lambda build: build()
-).encode
+from triolet.server.engine.request import Inputs, Request
 
 
 def named_event(name: str, /, **fields: Any) -> str:
@@ -33,21 +21,6 @@ def named_event(name: str, /, **fields: Any) -> str:
 
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
-
-
-@attrs.frozen
-class Order:
-    """Sequence `i` is choice `i % n` of prompt `i // n`."""
-
-    prompts: Sequence[Prompt]
-    sampling: Sampling
-    n: int = attrs.field(default=1)
-    stream: bool = False
-
-    @n.validator
-    def _check_n(self, _: object, n: int) -> None:
-        if not 1 <= n <= MAX_CHOICES:
-            raise invalid("n", f"must be from 1 to {MAX_CHOICES}")
 
 
 class Endpoint(ABC):
@@ -94,30 +67,32 @@ class Dialect(Endpoint):
     """Streamed, it is asked for `opening`, `frames` and then `closing` or `error_frames`."""
 
     heartbeat: ClassVar[str] = ": heartbeat\n\n"
-    requests: Sequence[Request]  # one for each sequence; set before any wording is asked for
-    repeats_prompt = False  # a sequence's first chunk is as large as its prompt
+    request: Request  # set before any wording is asked for
+    stream = False  # set by `read`
+    echoed_bytes = 0  # of the body, which the reply repeats and so keeps
 
     @abstractmethod
-    def read(self, body: JsonObject) -> Order:
+    def read(self, body: JsonObject) -> Inputs:
         """Runs off the event loop."""
 
-    def opening(self) -> str:
+    def opening(self) -> Text:
         return ""
 
     @abstractmethod
-    def frames(self, index: int, chunk: Chunk) -> str: ...
+    def frames(self, index: int, chunk: Chunk) -> Text: ...
 
     @abstractmethod
-    def closing(self) -> str: ...
+    def closing(self) -> Text: ...
 
     @abstractmethod
-    def error_frames(self, failure: Failure) -> str: ...
+    def error_frames(self, failure: Failure) -> Text: ...
 
     @abstractmethod
-    def whole(self, sequences: Sequence[Sequence[Chunk]]) -> JsonObject: ...
+    def whole(self, sequences: Sequence[Sequence[Chunk]]) -> JsonObject:
+        """For `json_pieces`."""
 
 
 def check_model(model: str, core: Core) -> None:
     if model != core.name:
-        message = f"The model {model!r:.200} does not exist. This server has {core.name!r}."
+        message = f"The model {model[:200]!r} does not exist. This server has {core.name!r}."
         raise Failure(404, message, param="model", code="model_not_found")

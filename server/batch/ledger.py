@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from triolet.server.api.translation import to_json
+from triolet.server.api.encoding import json_pieces
 from triolet.server.batch.lines import BatchError, Line
 
 _OPENING = b'{"id":"batch_req_'
@@ -67,7 +67,8 @@ class Ledger:
 
     def add(self, line: Line, fields: dict[str, Any]) -> None:
         record = {"id": f"batch_req_{line.number}_{line.digest:016x}", **fields}
-        self._file.write(to_json(record).encode() + b"\n")
+        self._file.writelines(map(str.encode, json_pieces(record)))
+        self._file.write(b"\n")
         self._file.flush()
         self.done += 1
         self.failed += fields["error"] is not None

@@ -8,14 +8,13 @@ import trio
 from triolet.server.api.bodies import parse_body
 from triolet.server.api.failures import Failure, failure_of
 from triolet.server.api.fields import JsonObject
-from triolet.server.api.planning import adopt_plan, make_plan
 from triolet.server.api.routes import ENDPOINTS
+from triolet.server.api.transcripts import Transcripts
 from triolet.server.api.translation import Dialect, new_id
 from triolet.server.batch.lines import MAX_LINE, Line
 from triolet.server.engine.core import Core
 from triolet.server.engine.errors import EngineError, invalid
 from triolet.server.engine.generation import Generation
-from triolet.server.engine.output import Chunk
 
 DIALECTS = {path: kind for path, kind in ENDPOINTS.items() if issubclass(kind, Dialect)}
 
@@ -71,7 +70,7 @@ def _parse(line: Line) -> JsonObject:
     if len(line.text) > MAX_LINE:
         raise Failure(413, f"It is longer than {MAX_LINE} characters.", code="body_too_large")
     try:
-        return parse_body(bytearray(line.text.encode()))
+        return parse_body(line.text.encode())
     except UnicodeEncodeError:
         raise Failure(400, "It is not valid UTF-8 or UTF-16.", code="invalid_json") from None
 
@@ -89,13 +88,13 @@ def _dialect_of(core: Core, entry: JsonObject) -> Dialect:
 async def _reply(dialect: Dialect, body: JsonObject) -> JsonObject:
     core = dialect.core
     dialect.check(body)
-    await adopt_plan(dialect, await core.off_loop(partial(make_plan, dialect, body)))
-    kept: list[list[Chunk]] = [[] for _ in dialect.requests]
+    dialect.request = await core.prepare(partial(dialect.read, body))
+    kept = Transcripts(len(dialect.request.jobs))
 
-    async def keep(chunks: list[Chunk], generation: Generation) -> None:
-        chunks += [chunk async for chunk in generation]
+    async def keep(index: int, generation: Generation) -> None:
+        async for chunk in generation:
+            kept.add(index, chunk)
 
-    async with core.admit(dialect.requests) as generations, trio.open_nursery() as nursery:
-        for chunks, generation in zip(kept, generations, strict=True):
-            nursery.start_soon(keep, chunks, generation)
-    return dialect.whole(kept)
+    async with core.admit(dialect.request) as admission:
+        await admission.read_all(keep)
+    return dialect.whole(kept.chunks)

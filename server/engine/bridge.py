@@ -1,8 +1,8 @@
 """The Trio half of the engine: a memory channel for each sequence, and the thread's supervision."""
 
-import itertools
 import math
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from queue import SimpleQueue
@@ -10,20 +10,23 @@ from queue import SimpleQueue
 import attrs
 import trio
 
-from triolet.model.step import Capacity, Runner
+from triolet.model.step import Capacity, Runner, TokenMask
 from triolet.scheduler.batch import Statistics
 from triolet.scheduler.scheduler import Scheduler
-from triolet.server.engine.errors import EngineError, OverloadedError, RequestError
+from triolet.server.engine.errors import EngineError, GenerationError, OverloadedError, RequestError
 from triolet.server.engine.loop import StepLoop
 from triolet.server.engine.messages import (
+    Abort,
     Command,
+    MaskRequest,
+    Masks,
     Release,
     Report,
     Stop,
-    Submission,
     Submit,
     Update,
 )
+from triolet.server.engine.request import Request
 
 OpenRunner = Callable[[Callable[[], None]], AbstractContextManager[Runner]]
 """Entered on the step thread. It calls its argument often while loading; that may raise."""
@@ -33,6 +36,9 @@ TICKS_TO_FROZEN = 8
 TICKS_TO_UNHEALTHY = 2
 
 
+_Channel = tuple[trio.MemorySendChannel[Report], trio.MemoryReceiveChannel[Report]]
+
+
 class _StoppedWhileLoading(BaseException):
     """Not an Exception, so that no loader mistakes it for a fault of the checkpoint."""
 
@@ -40,14 +46,36 @@ class _StoppedWhileLoading(BaseException):
 class Lease:
     """A sequence's channel. The step thread may hold the sequence until `released` is set."""
 
-    def __init__(self, sequence_id: int) -> None:
+    def __init__(self, sequence_id: int, first_id: int) -> None:
         self.sequence_id = sequence_id
-        # Bounded all the same: a report carries at least one token or score, or the ending.
-        self.sender, self.reports = trio.open_memory_channel[Report](math.inf)
+        self.first_id = first_id  # of its request
+        self.mask_requests: trio.MemorySendChannel[MaskRequest] | None = None
+        self.started = trio.Event()  # or ended, if it never started
+        self._channel: _Channel | None = None
         self.released = trio.Event()
         self.release_sent = False
         self.submitted_at = time.monotonic()
         self.started_at: float | None = None
+
+    @property
+    def channel(self) -> _Channel:
+        """Made on first use: one request may queue thousands of sequences, and leave at once."""
+        if self._channel is None:
+            # Bounded all the same: a report carries at least one token or score, or the ending.
+            self._channel = trio.open_memory_channel[Report](math.inf)
+            if self.released.is_set():
+                self._channel[0].close()
+        return self._channel
+
+    def stop_reading(self) -> None:
+        if self._channel is not None:
+            self._channel[1].close()
+
+    def end(self) -> None:
+        if self._channel is not None:
+            self._channel[0].close()
+        self.started.set()
+        self.released.set()
 
 
 class Bridge:
@@ -61,7 +89,9 @@ class Bridge:
         self._step_timeout = step_timeout
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._leases: dict[int, Lease] = {}
-        self._ids = itertools.count()
+        self._next_id = 0
+        self._sizes: Counter[int] = Counter()  # leases by `first_id`, of requests that have several
+        self._resting = False
         self._stopping = False
         self._has_work = trio.Event()
         self._silent_ticks = 0
@@ -77,17 +107,30 @@ class Bridge:
         # What the thread has not yet taken from its inbox is waiting too.
         return attrs.evolve(self._statistics, waiting=len(self._leases) - self._statistics.running)
 
-    def check_room(self, sequences: int) -> None:
-        """Raise unless this many more sequences could be submitted now."""
+    @property
+    def most_sequences(self) -> int:
+        return self.capacity.limits.max_num_seqs + self._max_queued
+
+    def check_open(self) -> None:
         if self.ended.is_set() or self._stopping:
             raise self.closed_error()
-        most = self.capacity.limits.max_num_seqs + self._max_queued
-        if sequences > most:
+
+    def check_size(self, sequences: int) -> None:
+        """Raise if a request of this many sequences would never fit. Any thread may ask."""
+        if sequences > (most := self.most_sequences):
             cause = (
                 f"The request needs {sequences} sequences, and this server holds {most} at most."
             )
             raise RequestError(cause, "n")
-        if len(self._leases) + sequences > most:
+
+    def check_room(self, sequences: int) -> None:
+        """Raise unless this many more sequences could be submitted now."""
+        self.check_open()
+        self.check_size(sequences)
+        if (excess := len(self._leases) + sequences - self.most_sequences) <= 0:
+            return
+        # One request fills at most half of the room, or it alone could turn everyone else away.
+        if excess > max(self._sizes.values(), default=0) - (self.most_sequences + 1) // 2:
             raise OverloadedError(f"The server is full: it holds {len(self._leases)} sequences.")
 
     def closed_error(self) -> EngineError:
@@ -97,22 +140,35 @@ class Bridge:
         error.__cause__ = self.error
         return error
 
-    def submit(self, builders: Sequence[Callable[[int], Submission]]) -> list[Lease]:
-        """Queue all of the sequences or none. Each builder is told its sequence's id."""
-        self.check_room(len(builders))
-        submissions = tuple(build(next(self._ids)) for build in builders)
-        leases = [Lease(submission.job.id) for submission in submissions]
+    def submit(self, request: Request) -> list[Lease]:
+        """Queue all of the request's sequences or none."""
+        self.check_room(count := len(request.jobs))
+        first, self._next_id = self._next_id, self._next_id + count
+        leases = [Lease(sequence_id, first) for sequence_id in range(first, first + count)]
         self._leases.update((lease.sequence_id, lease) for lease in leases)
-        self._inbox.put(Submit(submissions))
+        if count > 1:
+            self._sizes[first] = count
+        masked = request.grammar is not None
+        self._put(Submit(first, request.jobs, request.settings, request.sampling.priority, masked))
         self._has_work.set()
         return leases
 
+    def send_masks(self, sequence_id: int, masks: Sequence[TokenMask]) -> None:
+        self._put(Masks(sequence_id, masks))
+
+    def abort(self, sequence_ids: tuple[int, ...], error: GenerationError) -> None:
+        self._put(Abort(sequence_ids, error))
+
+    def _put(self, command: Command) -> None:
+        self._resting = False
+        self._inbox.put(command)
+
     def release(self, lease: Lease) -> None:
         """Close the channel and tell the thread. Never blocks, so nothing can cancel it."""
-        lease.reports.close()
+        lease.stop_reading()
         if not lease.release_sent and not lease.released.is_set():
             lease.release_sent = True
-            self._inbox.put(Release(lease.sequence_id))
+            self._put(Release(lease.sequence_id))
 
     def stop(self) -> None:
         self._stopping = True
@@ -163,7 +219,8 @@ class Bridge:
                 self._has_work = trio.Event()
                 await self._has_work.wait()
             await trio.sleep(self._step_timeout / TICKS_TO_FROZEN)
-            if self._leases or self._stopping:
+            # A thread that rests with leases out is waiting for a grammar, which has its own limit.
+            if (self._leases and not self._resting) or self._stopping:
                 self._silent_ticks += 1
         self.give_up(TimeoutError(f"no step ended in {self._step_timeout:g} s (--step-timeout)"))
 
@@ -189,16 +246,20 @@ class Bridge:
         """The one crossing of a step. An exception here would end the whole Trio program."""
         if self.ended.is_set():
             return  # from a thread that was given up
-        self._silent_ticks = 0
+        self._silent_ticks, self._resting = 0, update.resting
         self._statistics = update.statistics
         for sequence_id in update.started:
             if (lease := self._leases.get(sequence_id)) is not None:
                 lease.started_at = time.monotonic()
+                lease.started.set()
+        for request in update.mask_requests:
+            if (lease := self._leases.get(request.sequence_id)) and lease.mask_requests:
+                lease.mask_requests.send_nowait(request)
         for report in update.reports:
             if (lease := self._leases.get(report.sequence_id)) is None:
                 continue
             try:
-                lease.sender.send_nowait(report)
+                lease.channel[0].send_nowait(report)
             except trio.BrokenResourceError:
                 self.release(lease)
             if report.ending is not None:
@@ -209,5 +270,6 @@ class Bridge:
     def _end_lease(self, sequence_id: int) -> None:
         # When a finish crosses a release, the finish comes first and the second finds nothing.
         if (lease := self._leases.pop(sequence_id, None)) is not None:
-            lease.sender.close()
-            lease.released.set()
+            lease.end()
+            if (left := self._sizes.pop(lease.first_id, 0) - 1) > 0:
+                self._sizes[lease.first_id] = left

@@ -1,12 +1,13 @@
 """`Chat`: a conversation as a prompt, and the one place where its messages are normalised."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import attrs
 
 from triolet.server.engine.errors import invalid
+from triolet.server.engine.json_limits import JsonReader, TooLarge
+from triolet.server.engine.threads import check_cancelled
 
 Message = Mapping[str, Any]
 ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -26,8 +27,9 @@ class Chat:
     chat_template_kwargs: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
 
 
-def normalise(message: object, param: str) -> dict[str, Any]:
+def normalise(message: object, param: str, reader: JsonReader) -> dict[str, Any]:
     """The form that templates expect: text content, no nulls, and arguments as objects."""
+    check_cancelled()
     if not isinstance(message, Mapping):
         raise invalid(param, "must be an object")
     role, content = message.get("role"), message.get("content")
@@ -53,7 +55,7 @@ def normalise(message: object, param: str) -> dict[str, Any]:
         if role != "assistant" or not isinstance(calls, list | tuple):
             raise invalid(f"{param}.tool_calls", "must be a list, in an assistant's message")
         normal["tool_calls"] = [
-            _call(call, f"{param}.tool_calls[{index}]") for index, call in enumerate(calls)
+            _call(call, f"{param}.tool_calls[{index}]", reader) for index, call in enumerate(calls)
         ]
     return normal
 
@@ -68,7 +70,7 @@ def _text_of(part: object, param: str) -> str:
     raise invalid(param, "may hold only text parts: this server reads no images or other media")
 
 
-def _call(call: Any, param: str) -> dict[str, Any]:
+def _call(call: Any, param: str, reader: JsonReader) -> dict[str, Any]:
     function = call.get("function") if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise invalid(f"{param}.function", "must be an object with a name")
@@ -79,8 +81,10 @@ def _call(call: Any, param: str) -> dict[str, Any]:
         raise invalid(f"{param}.function.arguments", "must be a string of JSON")
     if isinstance(arguments, str):
         try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
+            arguments = reader.parse(arguments)
+        except TooLarge as error:
+            raise invalid(f"{param}.function.arguments", f"with the others {error}") from None
+        except ValueError:
             # The model wrote it, perhaps cut short. Refusing it would end the conversation.
             arguments = function["arguments"]
     normal = {"type": "function", "function": {"name": function["name"], "arguments": arguments}}

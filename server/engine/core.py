@@ -1,96 +1,94 @@
 """The engine as the rest of the server sees it. `Engine` is its public face."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
-from functools import cached_property, partial
-from typing import TYPE_CHECKING, TypeVar
+from functools import partial
+from typing import Any
 
 import attrs
 import trio
 
 from triolet.model.defaults import GenerationDefaults
 from triolet.model.errors import LoadError
-from triolet.server.engine.bridge import Bridge, OpenRunner
-from triolet.server.engine.errors import EngineError, RequestError
-from triolet.server.engine.generation import Admission
-from triolet.server.engine.messages import Constraint
+from triolet.server.engine.admission import Admission
+from triolet.server.engine.bridge import Bridge, Lease, OpenRunner
+from triolet.server.engine.errors import EngineError, OverloadedError, RequestError
+from triolet.server.engine.grammar.compiler import GrammarCompiler
+from triolet.server.engine.grammar.process import Refused
+from triolet.server.engine.grammar.writing import write_grammar
+from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.options import EngineOptions
-from triolet.server.engine.prompts import Prompt, PromptEncoder
-from triolet.server.engine.request import Request, build_request
-from triolet.server.engine.sampling import Sampling
+from triolet.server.engine.prompts import PromptEncoder
+from triolet.server.engine.request import Inputs, Request, build_request
+from triolet.server.engine.template import PLAIN, Layout
+from triolet.server.engine.threads import Threads
 
-if TYPE_CHECKING:
-    from triolet.server.engine.constraints import GrammarCompiler
-
-COMPILE_SECONDS = 10.0
 GRACE_AFTER_DEATH = 0.1  # seconds in which readers see the error before their tasks are cancelled
-
-T = TypeVar("T")
-
-
-async def _in_thread(work: Callable[[], T], limiter: trio.CapacityLimiter) -> T:
-    return await trio.to_thread.run_sync(
-        work, thread_name="triolet-prepare", abandon_on_cancel=True, limiter=limiter
-    )
 
 
 class Core:
     def __init__(
-        self, name: str, bridge: Bridge, encoder: PromptEncoder, defaults: GenerationDefaults
+        self,
+        name: str,
+        bridge: Bridge,
+        encoder: PromptEncoder,
+        defaults: GenerationDefaults,
+        services: trio.Nursery,
     ) -> None:
+        """`services` is open for as long as the step thread runs."""
         self.name = name
         self.bridge = bridge
         self.encoder = encoder
+        self.off_loop = Threads().run
         self._defaults = defaults
-        # Apart, so that an ordinary request never waits behind large ones or behind grammars.
-        self._ordinary = trio.CapacityLimiter(4)
-        self._large = trio.CapacityLimiter(2)
-        self._compiling = trio.CapacityLimiter(2)
+        self._services = services
+        vocab_size = bridge.capacity.vocab_size
+        self._grammars = GrammarCompiler(services, encoder.backend, defaults.end_tokens, vocab_size)
 
-    @cached_property
-    def _grammars(self) -> "GrammarCompiler":
-        # Imported late, so that the engine runs where llguidance is not installed.
-        from triolet.server.engine.constraints import GrammarCompiler
+    async def prepare(self, read: Callable[[], Inputs], *, large: bool = False) -> Request:
+        """Call `read` in a thread, then tokenize, validate and compile what it gives.
 
-        vocab_size = self.bridge.capacity.vocab_size
-        return GrammarCompiler(self.encoder.backend, self._defaults.end_tokens, vocab_size)
+        A prepared request holds nothing of the engine's, so there is nothing to release.
+        """
+        request = await self.off_loop(partial(self._build, read), large=large)
+        if not request.needs_grammar:
+            return request
+        grammar = await self._compile(request.sampling.structured_outputs, request.layout)
+        return attrs.evolve(request, grammar=grammar)
 
-    async def prepare(self, prompt: Prompt, sampling: Sampling) -> Request:
-        """Tokenize and validate. Holds nothing of the engine's, so there is nothing to release."""
-        request = await self.off_loop(partial(self.build, prompt, sampling))
-        return (await self.compile([request]))[0]
+    def admit(self, request: Request, *, packed: bool = True) -> Admission:
+        return Admission(self.bridge, self.encoder.vocabulary, request, self._serve_masks, packed)
 
-    async def off_loop(self, work: Callable[[], T], *, large: bool = False) -> T:
-        # An abandoned call keeps its place in the limiter until it ends, which bounds them.
-        return await _in_thread(work, limiter=self._large if large else self._ordinary)
+    def _build(self, read: Callable[[], Inputs]) -> Request:
+        inputs = read()
+        self.bridge.check_size(len(inputs.prompts) * inputs.n)
+        return build_request(inputs, self.encoder, self._defaults, self.bridge.capacity)
 
-    def build(self, prompt: Prompt, sampling: Sampling) -> Request:
-        """For `off_loop`. What it returns must pass `compile` before it is admitted."""
-        capacity = self.bridge.capacity
-        encoded = self.encoder.encode(prompt, capacity.vocab_size, capacity.max_model_len)
-        return build_request(encoded, sampling, self._defaults, capacity)
+    async def _compile(self, structure: Mapping[str, Any] | None, layout: Layout) -> str:
+        def token_of(marker: str) -> int | None:
+            token: int | None = self.encoder.need_backend("messages").token_to_id(marker)
+            return token if token in special else None
 
-    async def compile(self, requests: list[Request]) -> list[Request]:
-        """Give the requests their grammar. They differ only in their prompts."""
-        if not requests[0].needs_grammar:
-            return requests
-        structure, layout = requests[0].sampling.structured_outputs, requests[0].layout
-        limit = trio.CancelScope()
+        try:
+            self.bridge.check_open()
+            special = await self._grammars.special_tokens()
+            grammar = await self.off_loop(partial(write_grammar, structure, layout, token_of))
+            await self._grammars.check(grammar)
+            return grammar
+        except OSError as error:
+            self.bridge.check_open()
+            raise OverloadedError(f"The server cannot compile a grammar now: {error}") from None
+        except Refused as error:
+            problem = str(error)
+        if structure is not None and layout.calls is not None:
+            await self._compile(structure, PLAIN)  # blame the answer only if it fails alone
+        param = "structured_outputs" if layout.calls is None else "tools"
+        raise RequestError(f"{param} cannot be enforced: {problem}", param, "invalid_grammar")
 
-        def work() -> Callable[[], Constraint]:
-            # Counted from here: time spent waiting for a thread is no fault of this grammar's.
-            trio.from_thread.run_sync(setattr, limit, "relative_deadline", COMPILE_SECONDS)
-            return self._grammars.compile(structure, layout)
-
-        with limit:
-            new_constraint = await _in_thread(work, limiter=self._compiling)
-            return [attrs.evolve(request, new_constraint=new_constraint) for request in requests]
-        param = "tools" if structure is None else "structured_outputs"
-        cause = f"{param} took more than {COMPILE_SECONDS:g} s to compile."
-        raise RequestError(cause, param, "invalid_grammar")
-
-    def admit(self, requests: Sequence[Request]) -> Admission:
-        return Admission(self.bridge, self.encoder.vocabulary, requests)
+    def _serve_masks(self, grammar: str, leases: list[Lease]) -> MaskServer:
+        server = MaskServer(self.bridge, self._grammars, grammar, leases)
+        self._services.start_soon(server.run)
+        return server
 
 
 @asynccontextmanager
@@ -104,6 +102,7 @@ async def open_core(
 ) -> AsyncIterator[Core]:
     bridge = Bridge(options.max_queued_requests, options.step_timeout)
     opened = False
+    services: trio.Nursery
 
     async def watch() -> None:
         try:
@@ -113,12 +112,13 @@ async def open_core(
             bridge.give_up(error if opened else LoadError(str(error)))
 
     async def supervise(body: trio.CancelScope) -> None:
-        # Shielded: the thread needs the other ranks until it has stopped.
+        nonlocal services
+        # Shielded: the thread needs the other ranks, and masks, until it has stopped.
         with trio.CancelScope(shield=True):
-            async with trio.open_nursery() as ranks:
-                ranks.start_soon(watch)
+            async with trio.open_nursery() as services:
+                services.start_soon(watch)
                 await bridge.run(open_runner)
-                ranks.cancel_scope.cancel()
+                services.cancel_scope.cancel()
         if bridge.error is not None:
             await trio.sleep(GRACE_AFTER_DEATH)
             body.cancel()
@@ -131,7 +131,7 @@ async def open_core(
                 await bridge.loaded.wait()
                 if bridge.error is None:
                     opened = True
-                    yield Core(name, bridge, encoder, defaults)
+                    yield Core(name, bridge, encoder, defaults, services)
             finally:
                 bridge.stop()
     except BaseExceptionGroup as group:

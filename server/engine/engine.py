@@ -9,13 +9,15 @@ from typing import Any
 import trio
 
 from triolet.scheduler.batch import Statistics
+from triolet.server.engine.admission import Admission, GenerationBlock
 from triolet.server.engine.core import Core, open_core
-from triolet.server.engine.generation import Admission, Generation, GenerationBlock
+from triolet.server.engine.generation import Generation
 from triolet.server.engine.opening import read_model
 from triolet.server.engine.options import EngineOptions
 from triolet.server.engine.output import Reply, fold
 from triolet.server.engine.prompts import Prompt
 from triolet.server.engine.ranks import join_group, run_ranks
+from triolet.server.engine.request import Inputs
 from triolet.server.engine.sampling import Sampling
 
 
@@ -44,7 +46,8 @@ class Engine:
         core = self._core
 
         async def prepare() -> Admission:
-            return core.admit([await core.prepare(prompt, sampling or Sampling())])
+            request = await core.prepare(lambda: Inputs([prompt], sampling or Sampling()))
+            return core.admit(request, packed=False)
 
         return GenerationBlock(prepare)
 

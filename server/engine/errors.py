@@ -22,9 +22,6 @@ class GenerationError(Exception):
     """A generation ended without finishing."""
 
 
-GRAMMAR_FAILED = "The grammar could not be followed to its end: "
-
-
 class GrammarError(GenerationError):
     """The request's own grammar ran into a dead end, or past a limit, part of the way through."""
 

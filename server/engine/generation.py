@@ -1,16 +1,19 @@
-"""A generation, and the block that owns it. Leaving the block is the release."""
+"""`Generation`: turns one sequence's reports into chunks."""
 
-from collections.abc import Awaitable, Callable, Sequence
+import copy
+from collections.abc import Sequence
 from typing import Self
 
 import attrs
 import trio
 
 from triolet.model.step import Sampled
+from triolet.scheduler.batch import Job
 from triolet.server.engine.bridge import Bridge, Lease
-from triolet.server.engine.errors import GRAMMAR_FAILED, GenerationError, GrammarError
+from triolet.server.engine.errors import GenerationError
+from triolet.server.engine.logprobs import Logprob, PackedLogprobs
 from triolet.server.engine.messages import Report
-from triolet.server.engine.output import Chunk, FinishReason, Logprob, Usage
+from triolet.server.engine.output import Chunk, FinishReason, Usage
 from triolet.server.engine.parser import ReplyParser
 from triolet.server.engine.request import Request
 from triolet.server.engine.text import Detokenizer
@@ -27,10 +30,20 @@ class Generation:
     # cancel scope misdirects cancellation (PEP 789).
 
     def __init__(
-        self, bridge: Bridge, lease: Lease, request: Request, vocabulary: Vocabulary
+        self,
+        bridge: Bridge,
+        lease: Lease,
+        job: Job,
+        request: Request,
+        vocabulary: Vocabulary,
+        packed: bool,
     ) -> None:
+        """If `packed`, logprobs are not tuples, but take a twentieth of their memory."""
+        self._job = job
+        self._packed = packed
         self._bridge = bridge
         self._lease = lease
+        _, self._reports = lease.channel
         self._request = request
         self._vocabulary = vocabulary
         self._detokenizer = Detokenizer(vocabulary, request.sampling, request.layout.markers)
@@ -40,10 +53,10 @@ class Generation:
             self._parser = ReplyParser(request.layout, structured)
         self._last: Chunk | None = None
         self._reasoning_tokens = 0
-        self._prompt_scores: list[Logprob] = []
+        self._prompt_scores = PackedLogprobs(vocabulary.piece) if job.score_prompt else None
         self._completion_tokens = 0
         self._finished = False
-        self._failure: str | None = None
+        self._failure: GenerationError | None = None
 
     def __aiter__(self) -> Self:
         return self
@@ -56,15 +69,14 @@ class Generation:
             return chunk
         while not self._finished:
             if self._failure is not None:
-                kind = GrammarError if self._failure.startswith(GRAMMAR_FAILED) else GenerationError
-                raise kind(self._failure)
+                raise copy.copy(self._failure)  # the request's other sequences may have it too
             # No await follows the receive, so a cancelled call loses nothing.
             if (chunk := self._merge(await self._receive())) is not None:
                 return chunk
         raise StopAsyncIteration
 
     async def _receive(self) -> list[Report]:
-        channel = self._lease.reports
+        channel = self._reports
         try:
             reports = [await channel.receive()]
         except trio.EndOfChannel:
@@ -89,10 +101,11 @@ class Generation:
                 self._failure = report.error  # raised once the tokens before it have been read
                 break
             cached_tokens, finish_reason = report.cached_tokens, report.ending
-            self._prompt_scores += map(self._logprob, report.prompt_scores)
+            if self._prompt_scores is not None:
+                self._prompt_scores.extend(report.prompt_scores)
             for sampled in report.tokens:
                 taken.append(sampled)
-                is_stop = sampled.token in self._request.settings.stop_ids
+                is_stop = sampled.token in self._job.stop_ids
                 if not is_stop or sampling.include_stop_str_in_output:
                     text += self._route(detokenizer.push(sampled.token))
                 if is_stop and sampled.token in sampling.stop_token_ids:
@@ -110,14 +123,13 @@ class Generation:
         elif not taken:
             return None
         self._completion_tokens += len(taken)
-        prompt_scores, self._prompt_scores = self._prompt_scores, []
-        prompt_tokens, reasoning_tokens = len(self._request.prompt), self._reasoning_tokens
+        prompt_tokens, reasoning_tokens = len(self._job.prompt), self._reasoning_tokens
         chunk = Chunk(
             text=text,
             token_ids=tuple([sampled.token for sampled in taken]),
             usage=Usage(prompt_tokens, self._completion_tokens, cached_tokens, reasoning_tokens),
-            logprobs=() if sampling.logprobs is None else tuple(map(self._logprob, taken)),
-            prompt_logprobs=tuple(prompt_scores),
+            logprobs=() if sampling.logprobs is None else self._logprobs(taken),
+            prompt_logprobs=self._take_prompt_scores(),
             finish_reason=finish_reason,
             stop_reason=stop_reason,
         )
@@ -158,61 +170,11 @@ class Generation:
             stop_reason=stop_reason,
         )
 
-    def _logprob(self, sampled: Sampled) -> Logprob:
-        assert sampled.logprob is not None
-        piece = self._vocabulary.piece
-        top = tuple(Logprob(token, piece(token), logprob) for token, logprob in sampled.top)
-        return Logprob(sampled.token, piece(sampled.token), sampled.logprob, top)
+    def _logprobs(self, rows: list[Sampled]) -> Sequence[Logprob]:
+        logprobs = PackedLogprobs(self._vocabulary.piece)
+        logprobs.extend(rows)
+        return logprobs if self._packed else tuple(logprobs)
 
-
-class Admission:
-    """Owns the sequences of one request: all enter the queue or none, and all leave with it.
-
-    Entering has no await between taking the leases and returning, so no cancel can fall between
-    acquiring and the block. Ctrl-C is held off in both methods for the same reason.
-    """
-
-    def __init__(self, bridge: Bridge, vocabulary: Vocabulary, requests: Sequence[Request]) -> None:
-        self.leases: list[Lease] = []
-        self._bridge = bridge
-        self._vocabulary = vocabulary
-        self._requests = requests
-
-    @trio.lowlevel.enable_ki_protection
-    async def __aenter__(self) -> list[Generation]:
-        await trio.lowlevel.checkpoint()
-        self.leases = self._bridge.submit([request.submission for request in self._requests])
-        return [
-            Generation(self._bridge, lease, request, self._vocabulary)
-            for lease, request in zip(self.leases, self._requests, strict=True)
-        ]
-
-    @trio.lowlevel.enable_ki_protection
-    async def __aexit__(self, *_: object) -> None:
-        # Every release is sent before the first await, so even a Ctrl-C there leaks nothing.
-        for lease in self.leases:
-            self._bridge.release(lease)
-        with trio.CancelScope(shield=True):
-            for lease in self.leases:
-                await lease.released.wait()
-
-
-class GenerationBlock:
-    """What `Engine.generate` returns: an admission of one, prepared on entry."""
-
-    def __init__(self, prepare: Callable[[], Awaitable[Admission]]) -> None:
-        self._prepare = prepare
-        self._entered = False
-
-    @trio.lowlevel.enable_ki_protection
-    async def __aenter__(self) -> Generation:
-        if self._entered:
-            raise RuntimeError("each call of generate() can be entered once")
-        self._entered = True
-        self._admission = await self._prepare()
-        (generation,) = await self._admission.__aenter__()
-        return generation
-
-    @trio.lowlevel.enable_ki_protection
-    async def __aexit__(self, *_: object) -> None:
-        await self._admission.__aexit__()
+    def _take_prompt_scores(self) -> Sequence[Logprob]:
+        scores, self._prompt_scores = self._prompt_scores, None
+        return () if scores is None else scores if self._packed else tuple(scores)

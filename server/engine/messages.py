@@ -1,36 +1,47 @@
 """All that crosses between Trio and the step thread."""
 
 from collections.abc import Sequence
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import attrs
 
 from triolet.model.step import Sampled, SamplerSettings, TokenMask
 from triolet.scheduler.batch import Ending, Job, Statistics
-
-
-class Constraint(Protocol):
-    """Limits one sequence's tokens. Once submitted, it belongs to the step thread alone.
-
-    An exception from either method fails that sequence and no other.
-    """
-
-    def masks(self, drafts: Sequence[int]) -> Sequence[TokenMask | None]:
-        """What may come next, and then what may follow each draft. Changes no state."""
-
-    def advance(self, token: int) -> None: ...
-
-
-@attrs.frozen
-class Submission:
-    job: Job
-    settings: SamplerSettings
-    constraint: Constraint | None = None
+from triolet.server.engine.errors import GenerationError
 
 
 @attrs.frozen
 class Submit:
-    submissions: tuple[Submission, ...]
+    """One request's sequences, numbered from `first_id`."""
+
+    first_id: int
+    jobs: Sequence[Job]
+    settings: Sequence[SamplerSettings]
+    priority: int = 0
+    masked: bool = False  # by a grammar
+
+
+class MaskRequest(NamedTuple):
+    """After these new tokens: what may come next, and what may follow each draft?"""
+
+    sequence_id: int
+    tokens: tuple[int, ...]
+    drafts: tuple[int, ...]
+
+
+class Masks(NamedTuple):
+    """The answer to a sequence's latest `MaskRequest`."""
+
+    sequence_id: int
+    masks: Sequence[TokenMask]
+
+
+@attrs.frozen
+class Abort:
+    """End these sequences with an error, which their readers will raise."""
+
+    sequence_ids: tuple[int, ...]
+    error: GenerationError
 
 
 @attrs.frozen
@@ -43,7 +54,7 @@ class Stop:
     pass
 
 
-Command = Submit | Release | Stop
+Command = Submit | Masks | Abort | Release | Stop
 
 
 class Report(NamedTuple):
@@ -54,7 +65,7 @@ class Report(NamedTuple):
     prompt_scores: Sequence[Sampled]
     cached_tokens: int
     ending: Ending | None
-    error: str = ""
+    error: GenerationError | None = None
 
 
 @attrs.frozen
@@ -65,3 +76,5 @@ class Update:
     reports: tuple[Report, ...] = ()
     started: tuple[int, ...] = ()
     released: tuple[int, ...] = ()
+    mask_requests: tuple[MaskRequest, ...] = ()
+    resting: bool = False  # the thread now sleeps until the next command

@@ -5,21 +5,9 @@ from typing import Any, Literal
 
 import attrs
 
+from triolet.server.engine.logprobs import Logprob, join_logprobs
+
 FinishReason = Literal["stop", "length", "tool_calls"]
-
-
-@attrs.frozen
-class Logprob:
-    """A token's log-probability, before penalties, temperature and filters."""
-
-    token_id: int
-    token_bytes: bytes  # may be part of a character
-    logprob: float
-    top: tuple["Logprob", ...] = ()  # the likeliest tokens at its position, best first
-
-    @property
-    def token(self) -> str:
-        return self.token_bytes.decode(errors="replace")
 
 
 @attrs.frozen
@@ -49,8 +37,8 @@ class Chunk:
     usage: Usage  # so far
     reasoning: str = ""
     tool_calls: tuple[ToolCall, ...] = ()
-    logprobs: tuple[Logprob, ...] = ()
-    prompt_logprobs: tuple[Logprob, ...] = ()  # in the first chunk: from the second token on
+    logprobs: Sequence[Logprob] = ()
+    prompt_logprobs: Sequence[Logprob] = ()  # in the first chunk: from the second token on
     finish_reason: FinishReason | None = None  # in the last chunk
     stop_reason: str | int | None = None  # the string of `stop` or id of `stop_token_ids` it met
 
@@ -75,14 +63,19 @@ class Reply(Chunk):
 
 
 def fold(chunks: Sequence[Chunk]) -> Reply:
-    last = chunks[-1]
-    if last.finish_reason is None:
+    if chunks[-1].finish_reason is None:
         raise ValueError("the generation has not finished")
+    return Reply(**attrs.asdict(join(chunks), recurse=False))
+
+
+def join(chunks: Sequence[Chunk]) -> Chunk:
+    """One chunk with all that these consecutive ones have."""
+    last = chunks[-1]
     calls: dict[int, list[ToolCall]] = {}
     for chunk in chunks:
         for piece in chunk.tool_calls:
             calls.setdefault(piece.index, []).append(piece)
-    return Reply(
+    return Chunk(
         text="".join(chunk.text for chunk in chunks),
         token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
         usage=last.usage,
@@ -91,7 +84,7 @@ def fold(chunks: Sequence[Chunk]) -> Reply:
             attrs.evolve(pieces[0], arguments="".join(piece.arguments for piece in pieces))
             for pieces in calls.values()
         ),
-        logprobs=tuple(entry for chunk in chunks for entry in chunk.logprobs),
+        logprobs=join_logprobs(chunk.logprobs for chunk in chunks),
         prompt_logprobs=chunks[0].prompt_logprobs,
         finish_reason=last.finish_reason,
         stop_reason=last.stop_reason,

@@ -12,10 +12,14 @@ from triolet.server.engine.controls import encode
 from triolet.server.engine.errors import RequestError, invalid
 from triolet.server.engine.sampling import check_unicode, is_integer
 from triolet.server.engine.template import PLAIN, ChatTemplate, Layout
+from triolet.server.engine.threads import check_cancelled
 from triolet.server.engine.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+PIECE = 2**16  # characters
+MOST_VALUES = 2**19  # in the messages, or the tools, unless the context could hold more
 
 
 @attrs.frozen
@@ -98,11 +102,18 @@ class PromptEncoder:
     def tokenize(self, prompt: Prompt, max_model_len: int, spare_characters: int = 0) -> Encoded:
         """A tokenizer call cannot be interrupted, so text that could not fit never reaches one."""
         most = max(max_model_len * self._longest_token, spare_characters)
+        # A count by pieces is off by a few tokens at each cut, far less than this margin.
+        most_tokens = max(2 * max_model_len + 1024, spare_characters)
+
+        def check_length(characters: int, param: str = "messages") -> None:
+            if characters > most:
+                raise too_long(max_model_len, f"more than {max_model_len}", param)
 
         def checked(text: str, param: str) -> str:
-            if len(text) > most:
-                raise too_long(max_model_len, f"more than {max_model_len}", param)
+            check_length(len(text), param)
             check_unicode(text, param)
+            if len(text) > PIECE and self._exceeds(text, most_tokens):
+                raise too_long(max_model_len, f"more than {max_model_len}", param)
             return text
 
         if isinstance(prompt, str):
@@ -119,13 +130,27 @@ class PromptEncoder:
                 raise invalid("messages", "must be a list that is not empty")
             if len(prompt.messages) > max(max_model_len, spare_characters // 32):
                 raise too_long(max_model_len, f"more than {max_model_len}", "messages")
-            text, layout = template.render(prompt)
+            text, layout = template.render(
+                prompt, max(MOST_VALUES, 8 * max_model_len), check_length
+            )
             checked(template.controls.reveal(text), "messages")
             # The template alone adds special tokens: no second BOS.
             return Encoded(tuple(template.controls.encode(text)), "messages", layout)
         if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
             return Encoded(tuple(prompt), "prompt")  # type: ignore[arg-type]
         raise invalid("prompt", "must be text, token ids or chat messages")
+
+    def _exceeds(self, text: str, tokens: int) -> bool:
+        """Counts a piece at a time, which needs little memory and stops early."""
+        if len(text.encode()) <= tokens:
+            return False
+        count = 0
+        for start in range(0, len(text), PIECE):
+            check_cancelled()
+            count += len(encode(self.need_backend("prompt"), text[start : start + PIECE]))
+            if count > tokens:
+                return True
+        return False
 
     def decode(self, tokens: Sequence[int]) -> str:
         """A whole text, special tokens included."""

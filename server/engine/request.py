@@ -1,21 +1,28 @@
-"""The one form in which the engine takes work: frozen, and checked against the model."""
+"""What a caller asks for, and the one form in which the engine takes it."""
 
 import hashlib
 import secrets
-from collections.abc import Callable, Iterable
+from array import array
+from collections.abc import Iterable, Sequence
 from typing import TypeVar
 
 import attrs
+import numpy as np
 
 from triolet.model.defaults import GenerationDefaults
+from triolet.model.penalties import logit_bias
 from triolet.model.step import Capacity, SamplerSettings
 from triolet.scheduler.batch import Job
-from triolet.server.engine.errors import RequestError
-from triolet.server.engine.messages import Constraint, Submission
-from triolet.server.engine.prompts import Encoded, too_long
+from triolet.scheduler.hashing import block_digests, root_digest
+from triolet.server.engine.errors import RequestError, invalid
+from triolet.server.engine.prompts import Encoded, Prompt, PromptEncoder, too_long
 from triolet.server.engine.sampling import Sampling
 from triolet.server.engine.template import PLAIN, Layout
+from triolet.server.engine.threads import check_cancelled
 
+MAX_CHOICES = 128
+MAX_PROMPT_TOKENS = 2**24  # over all the sequences of a request that has several
+MAX_PROMPT_LOGPROBS = 2**21  # likewise, alternatives included
 GREEDY_BELOW = 1e-5  # dividing logits by less would only overflow
 SMALLEST_PENALTY = 1e-6  # likewise
 
@@ -23,80 +30,116 @@ T = TypeVar("T")
 
 
 @attrs.frozen
-class Request:
-    """One sequence's work. The choices of `n > 1` differ only in `choice`."""
+class Inputs:
+    """`n` choices for each prompt, before anything has been checked against the model."""
 
-    prompt: tuple[int, ...]
+    prompts: Sequence[Prompt]
     sampling: Sampling
-    max_tokens: int  # clamped to the context
-    settings: SamplerSettings  # all but its key
-    layout: Layout = PLAIN
-    choice: int = 0
-    new_constraint: Callable[[], Constraint] | None = None  # cheap: compiling came earlier
+    n: int = attrs.field(default=1)
+
+    @n.validator
+    def _check_n(self, _: object, n: int) -> None:
+        if not 1 <= n <= MAX_CHOICES:
+            raise invalid("n", f"must be from 1 to {MAX_CHOICES}")
+
+
+@attrs.frozen
+class Request:
+    """Tokenized and checked. Sequence `i` is choice `i % n` of prompt `i // n`."""
+
+    jobs: tuple[Job, ...]  # for the scheduler, one for each sequence
+    settings: tuple[SamplerSettings, ...]  # for the sampler, likewise
+    sampling: Sampling
+    n: int
+    layout: Layout
+    grammar: str | None = None  # known to compile
 
     @property
     def needs_grammar(self) -> bool:
         calls = self.layout.calls
         return self.sampling.structured_outputs is not None or bool(calls and calls.enforced)
 
-    def submission(self, sequence_id: int) -> Submission:
-        sampling = self.sampling
-        job = Job(
-            sequence_id,
-            self.prompt,
-            self.max_tokens,
-            self.settings.stop_ids,
-            sampling.priority,
-            sampling.cache_salt or "",
-            score_prompt=sampling.prompt_logprobs is not None,
-        )
-        seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
-        key = hashlib.blake2b(f"{seed} {self.choice}".encode(), digest_size=8).digest()
-        settings = attrs.evolve(self.settings, key=int.from_bytes(key))
-        return Submission(job, settings, self.new_constraint() if self.new_constraint else None)
-
 
 def build_request(
-    encoded: Encoded,
-    sampling: Sampling,
-    defaults: GenerationDefaults,
-    capacity: Capacity,
+    inputs: Inputs, encoder: PromptEncoder, defaults: GenerationDefaults, capacity: Capacity
 ) -> Request:
-    prompt = encoded.tokens
+    """All but the grammar. Runs off the event loop."""
+    sampling, n, layout = inputs.sampling, inputs.n, PLAIN
+    _check_in_vocabulary(sampling.stop_token_ids, "stop_token_ids", capacity.vocab_size)
+    _check_in_vocabulary(sampling.logit_bias, "logit_bias", capacity.vocab_size)
+    end_tokens = () if sampling.ignore_eos else defaults.end_tokens
+    stop_ids = frozenset(
+        t for t in (*end_tokens, *sampling.stop_token_ids) if t < capacity.vocab_size
+    )
+    shared = _shared_settings(sampling, stop_ids, defaults, capacity.vocab_size)
+    top = sampling.prompt_logprobs
+    most = MAX_PROMPT_TOKENS if top is None else MAX_PROMPT_LOGPROBS // (top + 1)
+    jobs: list[Job] = []
+    settings: list[SamplerSettings] = []
+    tokens = 0
+    for prompt in inputs.prompts:
+        check_cancelled()
+        encoded = encoder.encode(prompt, capacity.vocab_size, capacity.max_model_len)
+        layout, tokens = encoded.layout, tokens + n * len(encoded.tokens)
+        if tokens > most and n * len(inputs.prompts) > 1:
+            param = "n" if n > 1 else "prompt" if top is None else "prompt_logprobs"
+            raise invalid(param, f"asks for more than {most} prompt tokens in one request")
+        jobs += [job := _job(encoded, sampling, stop_ids, capacity)] * n
+        own = attrs.evolve(shared, prompt_length=len(job.prompt))
+        if own.repetition_penalty != 1:
+            own = attrs.evolve(own, prompt_tokens=np.unique(np.asarray(job.prompt, np.int32)))
+        settings += [attrs.evolve(own, key=_key(sampling.seed, choice)) for choice in range(n)]
+    if sampling.logit_bias:  # the settings hold it in a tenth of the memory
+        sampling = attrs.evolve(sampling, logit_bias=None)
+    request = Request(tuple(jobs), tuple(settings), sampling, n, layout)
+    if sampling.min_tokens and request.needs_grammar:
+        cause = "min_tokens cannot be combined with a grammar, which decides where the reply ends."
+        raise RequestError(cause, "min_tokens")
+    return request
+
+
+def _job(encoded: Encoded, sampling: Sampling, stop_ids: frozenset[int], capacity: Capacity) -> Job:
+    prompt, salt = array("i", encoded.tokens), sampling.cache_salt or ""
     room = capacity.max_model_len - len(prompt)
     if room == 0 and sampling.max_tokens != 0:
         raise too_long(capacity.max_model_len, str(len(prompt)), encoded.param)
-    _check_in_vocabulary(sampling.stop_token_ids, "stop_token_ids", capacity.vocab_size)
-    _check_in_vocabulary(sampling.logit_bias, "logit_bias", capacity.vocab_size)
+    return Job(
+        prompt,
+        max_tokens=min(room, _either(sampling.max_tokens, room)),
+        stop_ids=stop_ids,
+        cache_salt=salt,
+        score_prompt=sampling.prompt_logprobs is not None,
+        digests=tuple(block_digests(root_digest(salt), encoded.tokens, capacity.limits.block_size)),
+    )
 
-    end_tokens = () if sampling.ignore_eos else defaults.end_tokens
-    stop_ids = {token for token in end_tokens if token < capacity.vocab_size}
+
+def _shared_settings(
+    sampling: Sampling, stop_ids: frozenset[int], defaults: GenerationDefaults, vocab_size: int
+) -> SamplerSettings:
     temperature = _either(sampling.temperature, defaults.temperature)
     top_k = _either(sampling.top_k, defaults.top_k)
     top_p = _either(sampling.top_p, defaults.top_p)
     repetition_penalty = _either(sampling.repetition_penalty, defaults.repetition_penalty)
     greedy = temperature < GREEDY_BELOW or top_k == 1 or top_p == 0
-    settings = SamplerSettings(
-        prompt_length=len(prompt),
+    return SamplerSettings(
         temperature=0.0 if greedy else temperature,
-        top_k=top_k if 0 < top_k < capacity.vocab_size else 0,
+        top_k=top_k if 0 < top_k < vocab_size else 0,
         top_p=top_p,
         min_p=_either(sampling.min_p, defaults.min_p),
         presence_penalty=sampling.presence_penalty,
         frequency_penalty=sampling.frequency_penalty,
         repetition_penalty=max(repetition_penalty, SMALLEST_PENALTY),
-        logit_bias=tuple(sampling.logit_bias.items()),
+        logit_bias=logit_bias(sampling.logit_bias),
         min_tokens=sampling.min_tokens,
-        stop_ids=frozenset(stop_ids.union(sampling.stop_token_ids)),
+        early_bias=logit_bias(sampling.logit_bias, stop_ids) if sampling.min_tokens else None,
         logprobs=sampling.logprobs,
         prompt_logprobs=sampling.prompt_logprobs,
     )
-    max_tokens = min(room, _either(sampling.max_tokens, room))
-    request = Request(prompt, sampling, max_tokens, settings, encoded.layout)
-    if sampling.min_tokens and request.needs_grammar:
-        cause = "min_tokens cannot be combined with a grammar, which decides where the reply ends."
-        raise RequestError(cause, "min_tokens")
-    return request
+
+
+def _key(seed: int | None, choice: int) -> int:
+    seed = secrets.randbits(63) if seed is None else seed
+    return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())
 
 
 def _either(given: T | None, default: T) -> T:

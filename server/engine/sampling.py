@@ -1,7 +1,8 @@
 """`Sampling`: how to generate. Checked on construction, as far as it can be without a model."""
 
-import json
+import reprlib
 from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
 from types import MappingProxyType
 from typing import Any
 
@@ -9,6 +10,13 @@ import attrs
 
 from triolet.model.step import MAX_LOGPROBS
 from triolet.server.engine.errors import RequestError
+from triolet.server.engine.json_limits import (
+    MAX_GRAMMAR_CHARACTERS,
+    JsonReader,
+    TooDeep,
+    TooLarge,
+    write_json,
+)
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -20,10 +28,23 @@ _Check = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 
 
 def _refusal(name: str, wanted: str, value: object) -> RequestError:
-    # The repr of a huge integer is itself an error.
-    huge = isinstance(value, int) and value.bit_length() > 128
-    shown = "a huge integer" if huge else f"{value!r:.60}"
-    return RequestError(f"{name} must be {wanted}, not {shown}.", name)
+    return RequestError(f"{name} must be {wanted}, not {shown(value)}.", name)
+
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, value: int, level: int) -> str:
+        # The repr of a huge integer is itself an error.
+        return "a huge integer" if value.bit_length() > 128 else repr(value)
+
+    def repr_dict(self, value: dict[Any, Any], level: int) -> str:
+        return super().repr_dict(dict(islice(value.items(), self.maxdict + 1)), level)  # it sorts
+
+
+def shown(value: object) -> str:
+    """For an error's message. It takes no longer for a large value."""
+    brief = _Brief()
+    brief.maxlevel, brief.maxstring = 2, 60
+    return brief.repr(value)[:60]
 
 
 def is_integer(value: object, low: int, high: int = INT64_MAX) -> bool:
@@ -110,6 +131,16 @@ def _logit_bias(value: Mapping[int, float] | None) -> Mapping[int, float]:
     return MappingProxyType(dict(value or {}))
 
 
+def _too_large(problem: str) -> RequestError:
+    name = "structured_outputs"
+    return RequestError(f"{name} cannot be enforced: {problem}.", name, "invalid_grammar")
+
+
+def _check_grammar_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise _too_large(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
+
+
 def _structured_outputs(value: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
     """One key, whose value nobody can change afterwards: a schema becomes its JSON."""
     name = "structured_outputs"
@@ -119,14 +150,20 @@ def _structured_outputs(value: Mapping[str, Any] | None) -> Mapping[str, Any] | 
     match [(kind, spec) for kind, spec in given if spec is not None and spec is not False]:
         case [("json", Mapping() | str() as schema)]:
             try:
-                schema = json.loads(schema) if isinstance(schema, str) else schema
-                return MappingProxyType({"json": json.dumps(schema, allow_nan=False, default=dict)})
+                schema = JsonReader().parse(schema) if isinstance(schema, str) else schema
+                return MappingProxyType({"json": write_json(schema, MAX_GRAMMAR_CHARACTERS)})
+            except (TooDeep, TooLarge) as error:
+                raise _too_large(f"its schema {error}") from None
             except (TypeError, ValueError, RecursionError) as error:
                 raise RequestError(f"{name} has a schema that is not JSON: {error}", name) from None
         case [("choice", [*choices])] if choices and all(isinstance(c, str) for c in choices):
+            _check_grammar_size(sum(len(choice) + 5 for choice in choices))  # as Lark has them
             return MappingProxyType({"choice": tuple(choices)})
-        case [("regex" | "grammar", str()) | ("json_object", True) as only]:
-            return MappingProxyType(dict([only]))
+        case [("regex" | "grammar" as kind, str(text))]:
+            _check_grammar_size(len(text))
+            return MappingProxyType({kind: text})
+        case [("json_object", True)]:
+            return MappingProxyType({"json_object": True})
     wanted = "just one of json, json_object, regex, choice (a list of strings) and grammar"
     raise _refusal(name, wanted, value)
 
@@ -157,7 +194,7 @@ class Sampling:
     structured_outputs: Mapping[str, Any] | None = attrs.field(
         default=None, converter=_structured_outputs, hash=False
     )
-    priority: int = _integer(0, INT64_MIN)  # lower leaves the queue first
+    priority: int = _integer(0, INT64_MIN)  # lower goes first, and preempts
     cache_salt: str | None = attrs.field(
         default=None,
         validator=_check(

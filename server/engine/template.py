@@ -3,7 +3,8 @@
 import hashlib
 import inspect
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -11,13 +12,17 @@ import attrs
 from triolet.server.engine.chat import Chat, normalise
 from triolet.server.engine.controls import Controls
 from triolet.server.engine.errors import RequestError, invalid
+from triolet.server.engine.json_limits import JsonReader, outweighs
+from triolet.server.engine.threads import cancellable_in
 from triolet.server.engine.tools import FORMATS, HERMES, Calls, read_calls, spell_out
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
 THINKING_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+MANY_MESSAGES = 256
 
+_UNTRUSTED = ("user", "tool")
 _USER = {"role": "user", "content": "Hello"}
 _CALL = {
     "id": "123456789",
@@ -83,8 +88,11 @@ class ChatTemplate:
         except Exception:
             return ""
 
-    def render(self, chat: Chat) -> tuple[str, Layout]:
-        """The text is for `controls.encode`."""
+    def render(
+        self, chat: Chat, most_values: int, check_length: Callable[[int], None]
+    ) -> tuple[str, Layout]:
+        """The text is for `controls.encode`. Sizes are checked before any work that grows with
+        them: `check_length` is told of characters that the text will hold."""
         if chat.add_generation_prompt and chat.continue_final_message:
             raise invalid("continue_final_message", "cannot be combined with add_generation_prompt")
         kwargs = chat.chat_template_kwargs
@@ -92,26 +100,39 @@ class ChatTemplate:
             raise invalid("chat_template_kwargs", "must map names to values")
         if reserved := self._reserved.intersection(kwargs):
             raise invalid("chat_template_kwargs", f"must not set {min(reserved)}")
+        reader = JsonReader()
+        messages = [normalise(m, f"messages[{at}]", reader) for at, m in enumerate(chat.messages)]
+        check_length(sum([len(m["content"]) for m in messages if m["role"] in _UNTRUSTED]))
+        parts = {"messages": messages, "tools": chat.tools, "chat_template_kwargs": kwargs}
+        for param, part in parts.items():
+            if outweighs(part, most_values):
+                cause = f"{param} holds more than this model's context could."
+                raise RequestError(cause, param, "context_length_exceeded")
         calls = read_calls(chat, self._format or HERMES)
         tools = list(map(_without_nulls, chat.tools)) if calls else []
-        messages = [normalise(given, f"messages[{at}]") for at, given in enumerate(chat.messages)]
-        messages = [self.controls.hide(m) if m["role"] in ("user", "tool") else m for m in messages]
+        messages = [self.controls.hide(m) if m["role"] in _UNTRUSTED else m for m in messages]
         opens_turn = not chat.continue_final_message and chat.add_generation_prompt is not False
         try:
             if self._format is None:
                 messages, tools = spell_out(messages, tools, self._has_system), []
             else:
                 messages = list(self._fit_calls(messages))
-            text = self._tokenizer.apply_chat_template(
-                messages,
-                tools=tools or None,  # type: ignore[arg-type]
-                tokenize=False,
-                add_generation_prompt=opens_turn,
-                continue_final_message=bool(chat.continue_final_message),
-                **kwargs,
-            )
+            # A template's work can grow with the square of the number of messages.
+            with (
+                cancellable_in("jinja2.sandbox") if len(messages) > MANY_MESSAGES else nullcontext()
+            ):
+                text = self._tokenizer.apply_chat_template(
+                    messages,
+                    tools=tools or None,  # type: ignore[arg-type]
+                    tokenize=False,
+                    add_generation_prompt=opens_turn,
+                    continue_final_message=bool(chat.continue_final_message),
+                    **kwargs,
+                )
         except Exception as error:  # a template may raise anything at messages it dislikes
-            cause = f"The chat template refused the messages: {self.controls.reveal(str(error))}"
+            cause = (
+                f"The chat template refused the messages: {self.controls.reveal(str(error)[:2000])}"
+            )
             raise RequestError(cause[:500], "messages") from error
         begun = messages[-1]["content"] if chat.continue_final_message else None
         return str(text), Layout(self._thinking(str(text), begun), calls)
@@ -128,7 +149,8 @@ class ChatTemplate:
                 yield message
             elif self._one_call_a_turn:
                 yield message | {"tool_calls": calls[:1]}
-                yield from ({**message, "content": "", "tool_calls": [call]} for call in calls[1:])
+                for call in calls[1:]:
+                    yield {"role": "assistant", "content": "", "tool_calls": [call]}
             else:
                 yield message | {"tool_calls": calls}
 

@@ -1,6 +1,7 @@
 """Turns tokens into text as they come, and finds stop strings in it."""
 
 import codecs
+from bisect import bisect_right
 from collections.abc import Iterable
 
 from triolet.server.engine.sampling import Sampling
@@ -20,6 +21,7 @@ class Detokenizer:
         self._skipped = vocabulary.special if sampling.skip_special_tokens else frozenset()
         self._kept = {vocabulary.special_ids.get(marker) for marker in markers}
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._stops = sorted(sampling.stop)
         self._held = ""
         self._tokens = 0
 
@@ -36,13 +38,20 @@ class Detokenizer:
             end, self.stop_found = found
             included = self._sampling.include_stop_str_in_output
             return text[: end if included else end - len(self.stop_found)]
-        certain = min(start_of_partial(text, stop) for stop in self._sampling.stop)
+        # The search starts where the last one ended, so each character is passed over once.
+        certain = 0
+        while certain < len(text) and not self._begins_a_stop(text[certain:]):
+            certain += 1
         self._held = text[certain:]
         return text[:certain]
 
     def flush(self) -> str:
         """What was held back, now that nothing follows."""
         return "" if self.stop_found else self._held + self._decoder.decode(b"", final=True)
+
+    def _begins_a_stop(self, text: str) -> bool:
+        after = bisect_right(self._stops, text)
+        return after < len(self._stops) and self._stops[after].startswith(text)
 
     def _find_stop(self, text: str, searched: int) -> tuple[int, str] | None:
         """The stop that ends first, so that where the tokens were cut makes no difference."""

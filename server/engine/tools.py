@@ -11,8 +11,9 @@ from triolet.server.engine.chat import Chat
 from triolet.server.engine.errors import invalid
 
 MAX_TOOLS = 1024
+MAX_NAME = 128
 
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+_NAME = re.compile(rf"[\w.:/-]{{1,{MAX_NAME}}}")
 _PLAIN_KEYWORDS = {"type", "properties", "required", "title", "description", "$defs", "$schema"}
 _NO_PARAMETERS = {"properties": {}, "additionalProperties": False}
 
@@ -159,7 +160,7 @@ def spell_out(
     messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]], has_system: bool
 ) -> list[dict[str, Any]]:
     """Put tools, calls and results into plain turns, for a template that knows none of them."""
-    plain: list[dict[str, Any]] = []
+    turns: list[tuple[dict[str, Any], list[str]]] = []
     after_result = False
     for message in messages:
         is_result = message["role"] == "tool"
@@ -170,10 +171,12 @@ def spell_out(
             written = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
             content = "\n".join(filter(None, [message["content"], *written]))
             message = {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
-        if after_result and message["role"] == "user":  # many templates want turns to alternate
-            message = message | {"content": f"{plain.pop()['content']}\n{message['content']}"}
-        plain.append(message)
+        # Many templates want turns to alternate.
+        texts = turns.pop()[1] if after_result and message["role"] == "user" else []
+        texts.append(message["content"])
+        turns.append((message, texts))
         after_result = is_result
+    plain = [message | {"content": "\n".join(texts)} for message, texts in turns]
     if not tools:
         return plain
     listing = "\n".join(_json(tool["function"]) for tool in tools)

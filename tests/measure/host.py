@@ -5,6 +5,7 @@ python -m tests.measure.host
 
 import statistics
 import time
+from contextlib import AsyncExitStack
 from queue import SimpleQueue
 from types import SimpleNamespace
 
@@ -13,7 +14,7 @@ import trio
 
 import triolet
 from tests.support.fake import open_fake_engine
-from tests.support.oracle import random_prompts
+from tests.support.oracle import prepare, random_prompts
 from tests.support.processes import TRIOLET, open_child
 from triolet.model.runner import ModelRunner
 from triolet.model.staging import buckets_up_to
@@ -36,7 +37,7 @@ DEVICE_SECONDS = 0.007  # about a large card's decode step
 def scheduler_step_us(waiting):
     scheduler, times = Scheduler(Limits(8192, 16, 64, 64)), []
     for key in range(64 + waiting):
-        scheduler.add(Job(key, (key, *range(31)), 1000))
+        scheduler.add(key, [Job((key, *range(31)), 1000)])
     for _ in range(500):
         began = time.perf_counter()
         batch = scheduler.schedule(512)
@@ -87,7 +88,8 @@ class IdleDevice(ModelRunner):
 def loop_alone_ms(requests):
     """On this thread, so that nothing else wants the GIL, and with no wait for the device."""
     runner, inbox = IdleDevice(), SimpleQueue()
-    inbox.put(Submit(tuple(request.submission(key) for key, request in enumerate(requests))))
+    for key, request in enumerate(requests):
+        inbox.put(Submit(key, request.jobs, request.settings))
     StepLoop(runner, inbox, lambda update: update.statistics.running or inbox.put(Stop())).run()
     return 1000 * statistics.median(runner.full_steps)
 
@@ -116,11 +118,14 @@ async def main():
     async with open_fake_engine(runner) as engine, trio.open_nursery() as nursery:
         tune_interpreter()
         sampling, core = triolet.Sampling(max_tokens=STEPS, temperature=0), core_of(engine)
-        requests = [await core.prepare(p, sampling) for p in random_prompts([PROMPT] * SEQUENCES)]
+        requests = [
+            await prepare(engine, p, sampling) for p in random_prompts([PROMPT] * SEQUENCES)
+        ]
         print(f"The loop's work alone: {loop_alone_ms(requests):.2f} ms")
         runner.seconds = DEVICE_SECONDS
-        async with (admission := core.admit(requests)):
-            await admission.leases[-1].released.wait()
+        async with AsyncExitStack() as stack:
+            admissions = [await stack.enter_async_context(core.admit(r)) for r in requests]
+            await admissions[-1].leases[-1].released.wait()
         report("In an engine, unread")
         chunk_times = []
         note = SequenceRecord.note

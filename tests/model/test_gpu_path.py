@@ -30,6 +30,7 @@ from triolet.model import devices, selfcheck, staging
 from triolet.model.checkpoint import find_checkpoint
 from triolet.model.loading import open_runner
 from triolet.model.options import ModelOptions
+from triolet.model.penalties import logit_bias
 from triolet.model.step import LogitRow, SamplerSettings, StepOutOfMemory
 from triolet.model.transformer import Transformer
 from triolet.scheduler.batch import PLACEHOLDER, Batch, Span
@@ -152,7 +153,8 @@ def test_a_decode_step_reads_nothing_back_from_the_device(
     """A fake tensor has no values, so any read of one raises."""
     options = ModelOptions(**INTERPRETER, quantization="int8")
     checkpoint = find_checkpoint(str(save_family(tmp_path, family)), options)
-    settings = SamplerSettings(temperature=1, top_p=0.9, top_k=5, repetition_penalty=2, logprobs=2)
+    filters = {"temperature": 1, "top_p": 0.9, "top_k": 5, "logit_bias": logit_bias({3: 1.0})}
+    settings = SamplerSettings(repetition_penalty=2, logprobs=2, **filters)
     with open_runner(checkpoint, options, lambda: None) as runner:
         launches = []
         monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: launches.append(1))
@@ -161,7 +163,9 @@ def test_a_decode_step_reads_nothing_back_from_the_device(
                 runner.forward(
                     Batch(0, tuple(Span(key, start, (token,), (key,), 1) for key in range(3)))
                 )
-                runner.sample([LogitRow(settings, [7, 7], start + 1)] * 3)
+                runner.sample(
+                    [LogitRow(settings, [7, 7], start + 1, None, settings.new_counts())] * 3
+                )
             with pytest.raises(Exception, match=r"local_scalar|data-dependent|unbacked"):
                 bool(runner.stepper.model.logits.sum() > 0)
         assert len(launches) > 20

@@ -1,5 +1,8 @@
 """What each sampling setting means, worked out by hand or by transformers."""
 
+import random
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +10,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.support.kernel_cases import PLAIN, run_sampling
 from triolet.kernels.cpu.backend import open_cpu_kernels
+from triolet.model.penalties import TokenCounts, logit_bias
 from triolet.model.sampler import plan_sampling
 from triolet.model.step import LogitRow, SamplerSettings
 
@@ -19,10 +23,8 @@ def choose(request):
         kernels = numba if request.param == "numba" else PLAIN
 
         def choose(history=(), draws=1, logits=LOGITS, **settings):
-            rows = [
-                LogitRow(SamplerSettings(key=key, **settings), history, len(history))
-                for key in range(draws)
-            ]
+            everyone = [SamplerSettings(key=key, **settings) for key in range(draws)]
+            rows = [LogitRow(s, history, len(history), None, s.new_counts()) for s in everyone]
             samples = run_sampling(kernels, logits.repeat(draws, 1), plan_sampling(rows))
             return samples.tokens[:, 0].tolist()
 
@@ -52,13 +54,13 @@ def test_draws_follow_the_distribution_of_transformers(choose, settings, warpers
 @pytest.mark.parametrize(
     ("history", "settings", "token"),
     [
-        ([1], {"prompt_length": 1, "repetition_penalty": 1.3}, 3),
+        ([1], {"prompt_length": 1, "prompt_tokens": np.int32([1]), "repetition_penalty": 1.3}, 3),
         ([1], {"prompt_length": 1, "presence_penalty": 2, "frequency_penalty": 2}, 1),
         ([1, 1], {"presence_penalty": 0.3}, 1),
         ([1, 1], {"frequency_penalty": 0.3}, 3),
-        ([], {"logit_bias": ((2, 5.5),)}, 2),
-        ([0], {"min_tokens": 2, "stop_ids": frozenset({1, 3})}, 5),
-        ([0, 0], {"min_tokens": 2, "stop_ids": frozenset({1, 3})}, 1),
+        ([], {"logit_bias": logit_bias({2: 5.5})}, 2),
+        ([0], {"min_tokens": 2, "early_bias": logit_bias({}, {1, 3})}, 5),
+        ([0, 0], {"min_tokens": 2, "early_bias": logit_bias({}, {1, 3})}, 1),
     ],
 )
 def test_penalties_bias_and_min_tokens(choose, history, settings, token):
@@ -71,3 +73,18 @@ def test_a_row_that_is_not_finite_has_no_token(choose, poison, temperature):
     logits = LOGITS.clone()
     logits[4] = poison
     assert choose(logits=logits, temperature=temperature) == [-1]
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_counts_that_are_kept_equal_counts_made_afresh(seed):
+    chance = random.Random(seed)
+    prompt = np.unique(np.int32(chance.choices(range(60), k=chance.choice([0, 30]))))
+    original, counts, reply = prompt.copy(), TokenCounts(prompt, 0.5, 0.25), []
+    for _ in range(100):
+        drafts = chance.choices(range(60), k=chance.choice([0, 1, 9]))
+        afresh = {token: -0.5 - 0.25 * n for token, n in Counter(reply + drafts).items()}
+        expected = dict.fromkeys(prompt.tolist(), 0) | afresh
+        assert sorted(zip(*counts.edits(drafts), strict=True)) == sorted(expected.items())
+        reply.append(chance.randrange(60))
+        counts.add(reply[-1])
+    assert prompt.tolist() == original.tolist()  # the other choices share it

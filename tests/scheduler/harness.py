@@ -1,6 +1,6 @@
 """Drives a scheduler against a fake device, and checks its invariants after every operation."""
 
-import itertools
+import math
 from collections import Counter
 
 from tests.support.fake import babble
@@ -18,31 +18,39 @@ def expected_reply(job, model=babble):
 class Harness:
     """A slot holds the whole prefix it was computed from, so wrongly shared KV is noticed."""
 
-    def __init__(self, blocks=64, size=4, sequences=8, logit_rows=8, draft_rows=0, model=babble):
-        self.scheduler = Scheduler(Limits(blocks, size, sequences, logit_rows, draft_rows))
+    def __init__(
+        self, blocks=64, size=4, sequences=8, logit_rows=8, draft_rows=0, model=babble, attention=0
+    ):
+        limits = Limits(blocks, size, sequences, logit_rows, draft_rows, attention)
+        self.scheduler = Scheduler(limits)
         self.model = model
         self.jobs, self.replies, self.endings, self.cached = {}, {}, {}, {}
         self.scored = Counter()
         self.rows = 0
         self.in_flight = []
-        self._ids = itertools.count()
         self._slots = {}
         self._latest = {}
 
     def add(self, prompt, max_tokens=4, **keywords):
-        job = Job(next(self._ids), tuple(prompt), max_tokens, **keywords)
-        self.scheduler.add(job)
-        self.jobs[job.id], self.replies[job.id] = job, []
+        (key,) = self.add_request([prompt], max_tokens, **keywords)
+        return key
+
+    def add_request(self, prompts, max_tokens=4, priority=0, **keywords):
+        jobs = [Job(tuple(prompt), max_tokens, **keywords) for prompt in prompts]
+        keys = range(len(self.jobs), len(self.jobs) + len(jobs))
+        self.scheduler.add(keys[0], jobs, priority)
+        for key, job in zip(keys, jobs, strict=True):
+            self.jobs[key], self.replies[key] = job, []
         self.check()
-        return job.id
+        return keys
 
     def release(self, sequence_id):
         self.scheduler.release(sequence_id)
         self.endings.setdefault(sequence_id, "released")
         self.check()
 
-    def launch(self, budget=64):
-        batch = self.scheduler.schedule(budget)
+    def launch(self, budget=64, cost=math.inf):
+        batch = self.scheduler.schedule(budget, cost)
         rows = sum(len(span.tokens) for span in batch.spans)
         assert rows <= budget
         assert sum(span.logit_rows for span in batch.spans) <= self.scheduler.limits.max_logit_rows
@@ -81,14 +89,16 @@ class Harness:
                 self.endings[key] = progress.ending
         self.check()
 
-    def step(self, budget=64):
-        batch = self.launch(budget)
+    def step(self, budget=64, cost=math.inf):
+        batch = self.launch(budget, cost)
         self.commit()
         return batch
 
     def finish(self, budget=64):
         while self.in_flight:
             self.commit()
+        for key in (*self.scheduler.running, *self.scheduler.waiting):
+            self.scheduler.resume(key)
         for _ in range(5000):
             if len(self.endings) == len(self.jobs):
                 assert self.scheduler.statistics().kv_blocks_used == 0

@@ -1,3 +1,5 @@
+import math
+
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
@@ -16,15 +18,21 @@ def mostly_cyclic(prompt, generated):
 
 
 class Machine(RuleBasedStateMachine):
-    @initialize(sequences=st.integers(1, 5), draft_rows=st.sampled_from([0, 8]))
-    def start(self, sequences, draft_rows):
-        self.harness = Harness(POOL_TOKENS // 4, 4, sequences, 5, draft_rows, mostly_cyclic)
+    @initialize(
+        sequences=st.integers(1, 5),
+        draft_rows=st.sampled_from([0, 8]),
+        attention=st.sampled_from([0, 0.5]),
+    )
+    def start(self, sequences, draft_rows, attention):
+        sizes = POOL_TOKENS // 4, 4, sequences, 5, draft_rows
+        self.harness = Harness(*sizes, mostly_cyclic, attention)
 
     @rule(
         stem=st.sampled_from(STEMS),
         tail=st.lists(st.integers(0, 2), min_size=1, max_size=9),
         max_tokens=st.integers(0, POOL_TOKENS),
         copies=st.integers(1, 3),
+        choices=st.sampled_from([1, 1, 2, 4]),
         extras=st.fixed_dictionaries(
             {},
             optional={
@@ -35,16 +43,35 @@ class Machine(RuleBasedStateMachine):
             },
         ),
     )
-    def add(self, stem, tail, max_tokens, copies, extras):
+    def add(self, stem, tail, max_tokens, copies, choices, extras):
+        max_tokens = min(max_tokens, POOL_TOKENS - len(stem + tail))
         for _ in range(copies):
-            self.harness.add(stem + tail, min(max_tokens, POOL_TOKENS - len(stem + tail)), **extras)
+            self.harness.add_request([stem + tail] * choices, max_tokens, **extras)
 
-    @rule(budget=st.integers(5, 14), overlapped=st.booleans(), count=st.integers(1, 4))
-    def step(self, budget, overlapped, count):
+    @rule(
+        budget=st.integers(5, 14),
+        cost=st.sampled_from([1, 30, math.inf]),
+        overlapped=st.booleans(),
+        count=st.integers(1, 4),
+        late=st.sets(st.integers(0, 5), max_size=2),
+    )
+    def step(self, budget, cost, overlapped, count, late):
+        harness, scheduler = self.harness, self.harness.scheduler
         for _ in range(count):
-            self.harness.launch(budget)
-            while len(self.harness.in_flight) > overlapped:
-                self.harness.commit()
+            batch = harness.launch(budget, cost)
+            while len(harness.in_flight) > 1:
+                harness.commit()
+            for span, owner in zip(batch.spans, scheduler.owners(batch), strict=True):
+                if owner and owner.id in late and span.end >= len(owner.tokens):
+                    scheduler.pause(owner.id)
+            if not overlapped:
+                harness.commit()
+
+    @rule()
+    def resume(self):
+        scheduler = self.harness.scheduler
+        for key in (*scheduler.running, *scheduler.waiting):
+            scheduler.resume(key)
 
     @precondition(lambda self: self.harness.jobs)
     @rule(data=st.data())

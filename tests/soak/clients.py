@@ -10,12 +10,26 @@ from h2.errors import ErrorCodes
 
 from tests.support import sockets
 from tests.support.completions import body_of, complete, finish, start
+from tests.support.costly import AMBIGUOUS, STOPS, chained_gbnf, chained_schema, empty_arrays
 from tests.support.http1 import open_http1
 from tests.support.http2 import open_http2
+from tests.support.tokenizer import VOCAB_SIZE
 
 PATH = "/v1/completions"
 HEAD = b"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: %d\r\n\r\n"
 HANG = 120  # seconds after which a request counts as lost
+GRAMMARS = [{"guided_grammar": AMBIGUOUS}, {"guided_json": {"type": "object"}}]
+COSTLY = [
+    *(grammar | {"n": 8, "max_tokens": 200, "ignore_eos": False} for grammar in GRAMMARS),
+    {"guided_json": chained_schema()},
+    {"guided_grammar": chained_gbnf(20_000)},
+    {"guided_json": empty_arrays(300_000)},
+    {"n": 12, "repetition_penalty": 1.05, "logit_bias": dict.fromkeys(range(VOCAB_SIZE), 1)},
+    {"stop": STOPS, "logit_bias": {ord("a"): 100}, "max_tokens": 200},
+    {"n": 8, "logprobs": 20, "echo": True},
+    {"prompt": [[7]] * 30, "n": 1, "priority": -100},
+    {"prompt": [[7]] * 2048, "n": 128},
+]
 
 
 def draw_order(rng):
@@ -53,6 +67,8 @@ class Crowd:
         async with open_http1(self.addresses["tcp"]) as client:
             # The tokenizer starts its fixed pool of threads when it is first used.
             assert (await complete(client, "text", max_tokens=1)).finished
+            for grammar in GRAMMARS:  # each then has a process, for good
+                assert (await complete(client, "text", max_tokens=1, **grammar)).finished
             for order in self.orders:
                 outcome = await complete(client, **order)
                 assert outcome.finished
@@ -81,6 +97,7 @@ class Crowd:
             self.pipeline_and_leave: 20,
             self.time_out: 35,
             self.send_nonsense: 25,
+            self.cost_much: 10,
         }
         slow_acts = {
             self.stall_head: 4,
@@ -217,6 +234,15 @@ class Crowd:
             call = await client.request("POST", path, body)
             await call.read()
             self._note(call, status)
+
+    async def cost_much(self, rng):
+        """Its neighbours' replies must still be exact. It leaves if it takes long."""
+        order = draw_order(rng) | {"stream": rng.random() < 0.5} | rng.choice(COSTLY)
+        async with self._open_any(rng) as client:
+            call = await start(client, **order)
+            with trio.move_on_after(rng.random() * 10 * self._latency):
+                await call.read()
+            self._note(call, 200, 400)
 
     async def stall_head(self, rng):
         async with self._open(open_http1, "tcp") as client:

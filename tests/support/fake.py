@@ -1,5 +1,6 @@
 """The real engine, thread and all, on a runner that needs no model."""
 
+import math
 import threading
 import time
 import zlib
@@ -115,7 +116,8 @@ class FakeRunner:
         else:
             key = settings.key if settings.temperature else 0
             token, wanted = self.model(context[:split], context[split:], key), settings.logprobs
-            if token in settings.stop_ids and row.position - split < settings.min_tokens:
+            early = settings.early_bias if row.position - split < settings.min_tokens else None
+            if early and token in early.tokens[early.values == -math.inf]:
                 token = LETTERS[0]
             if row.mask is not None and token != FAILED:
                 token = self._allowed(token, row.mask)

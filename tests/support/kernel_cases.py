@@ -178,15 +178,17 @@ def check_attention(kernels, seed, kv_dtype=torch.float32, tolerance=1e-4):
 
 def plan_of(rows, **given):
     """A greedy plan, but for the fields given."""
-    floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0}
-    integers = {"top_k": 0, "forced": -1, "logprobs": -1, "mask_index": -1}
+    floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0, "repetition_penalty": 1}
+    integers = {"top_k": 0, "forced": -1, "logprobs": -1, "mask_index": -1, "bias_index": -1}
     fields = {name: np.full(rows, given.get(name, v), np.float32) for name, v in floats.items()}
     fields |= {name: np.full(rows, given.get(name, v), np.int32) for name, v in integers.items()}
     return SamplePlan(
         masks=np.array(given.get("masks", np.zeros((0, 0))), np.int32),
         edit_starts=np.array(given.get("edit_starts", [0] * (rows + 1)), np.int32),
         edit_tokens=np.array(given.get("edit_tokens", []), np.int32),
-        edit_penalties=np.array(given.get("edit_penalties", []), np.float32),
+        bias_starts=np.array(given.get("bias_starts", [0]), np.int32),
+        bias_tokens=np.array(given.get("bias_tokens", []), np.int32),
+        bias_values=np.array(given.get("bias_values", []), np.float32),
         edit_shifts=np.array(given.get("edit_shifts", []), np.float32),
         **fields,
     )
@@ -217,7 +219,11 @@ def check_sampling(kernels, seed, rows=48, size=333):
         masks=generator.integers(-(2**31), 2**31, (2, -(-size // 32))),
         edit_starts=np.cumsum([0, *map(len, edits)]),
         edit_tokens=tokens,
-        edit_penalties=generator.choice([1, 1.5], len(tokens)),
+        repetition_penalty=generator.choice([1, 1.5], rows),
+        bias_index=generator.choice([-1, -1, 0, 1], rows),
+        bias_starts=[0, 20, 20 + size],
+        bias_tokens=[*generator.choice(size, 20, replace=False), *range(size)],
+        bias_values=generator.choice([0, 2, -1, -np.inf], 20 + size),
         edit_shifts=generator.choice([0, 4, -np.inf], len(tokens)),
     )
     logits = 3 * torch.randn(rows, size)

@@ -1,6 +1,7 @@
 """Checks an engine's output against transformers, and against itself in other company."""
 
 import random
+from contextlib import AsyncExitStack
 
 import attrs
 import pytest
@@ -10,6 +11,7 @@ import triolet
 from tests.support.fake import assert_idle
 from triolet.server.engine.engine import core_of
 from triolet.server.engine.output import fold
+from triolet.server.engine.request import Inputs
 
 TOLERANCE = 0.02
 INTERPRETER = {"kernels": "triton", "dtype": "float32", "max_model_len": 64}
@@ -29,14 +31,17 @@ def random_prompts(lengths, vocab_size=256, seed=0):
 
 
 async def complete_together(engine, prompts, samplings):
-    """`samplings` is one for all the prompts, or a list. They enter the queue in one step."""
-    core, each = (
-        core_of(engine),
-        samplings if isinstance(samplings, list) else [samplings] * len(prompts),
-    )
-    requests = [await core.prepare(*pair) for pair in zip(prompts, each, strict=True)]
-    async with core.admit(requests) as generations:
-        return [fold([chunk async for chunk in generation]) for generation in generations]
+    """`samplings` is one for all the prompts, or a list. All are prepared before any is queued."""
+    core = core_of(engine)
+    each = samplings if isinstance(samplings, list) else [samplings] * len(prompts)
+    requests = [await prepare(engine, *pair) for pair in zip(prompts, each, strict=True)]
+    async with AsyncExitStack() as stack:
+        held = [await stack.enter_async_context(core.admit(r, packed=False)) for r in requests]
+        return [fold([chunk async for chunk in admission.generation(0)]) for admission in held]
+
+
+async def prepare(engine, prompt, sampling, n=1):
+    return await core_of(engine).prepare(lambda: Inputs([prompt], sampling, n))
 
 
 async def assert_matches_reference(engine, reference, prompts, max_tokens=8, tolerance=TOLERANCE):

@@ -10,7 +10,7 @@ import trio.testing
 
 import triolet
 from tests.support.fake import FakeRunner, Gate, assert_idle, babble, open_fake_engine, script
-from tests.support.oracle import complete_together
+from tests.support.oracle import complete_together, prepare
 from triolet.model.defaults import GenerationDefaults
 from triolet.scheduler.batch import FAILED
 from triolet.server.engine.core import open_core
@@ -103,8 +103,8 @@ async def test_a_finish_crosses_a_cancel(overlaps):
 async def test_a_report_for_a_reader_that_left_without_a_word_releases_it(overlaps):
     async with open_fake_engine(FakeRunner(overlaps=overlaps, step_seconds=0.001)) as engine:
         core = core_of(engine)
-        (lease,) = core.bridge.submit([(await core.prepare("x", ENDLESS)).submission])
-        lease.reports.close()
+        (lease,) = core.bridge.submit(await prepare(engine, "x", ENDLESS))
+        lease.channel[1].close()
         await lease.released.wait()
         assert_idle(engine)
         assert engine.statistics().generated_tokens < 1000
@@ -222,15 +222,15 @@ async def test_a_full_queue_refuses_all_of_a_request_and_recovers():
     runner = FakeRunner(max_num_seqs=1, before_step=gate)
     async with open_fake_engine(runner, max_queued_requests=1) as engine:
         core = core_of(engine)
-        request = await core.prepare("x", SHORT)
-        async with core.admit([request]):
+        one, two = [await prepare(engine, "x", SHORT, n) for n in (1, 2)]
+        async with core.admit(one):
             await gate.arrival()
             with pytest.raises(triolet.OverloadedError):
-                await core.admit([request] * 2).__aenter__()
+                await core.admit(two).__aenter__()
             assert engine.statistics().waiting == 0
             gate.open()
-        async with core.admit([request] * 2) as generations:
-            assert len(generations) == 2
+        async with core.admit(two) as admission:
+            assert len(admission.leases) == 2
 
 
 async def test_when_the_thread_dies_readers_submitters_and_the_block_all_hear_of_it():

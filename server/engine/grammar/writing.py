@@ -4,9 +4,8 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from llguidance import regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
-
+from triolet.server.engine.grammar.process import Refused
+from triolet.server.engine.json_limits import MAX_GRAMMAR_CHARACTERS
 from triolet.server.engine.template import PLAIN, Layout, Thinking
 from triolet.server.engine.tools import Calls, Tool
 
@@ -30,15 +29,16 @@ def _schema(text: str, lenient: bool = False) -> dict[str, Any]:
 
 
 def _answer(structure: Mapping[str, Any]) -> dict[str, Any]:
+    """What is left to convert to Lark is converted in the grammar's own process."""
     match structure:
         case {"json": schema}:
             return _schema(schema)
         case {"regex": pattern}:
-            return {"lark_grammar": f"start: /{regex_to_lark(pattern, 'dw')}/"}
+            return {"regex": pattern}
         case {"choice": choices}:
             return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, choices))}"}
         case {"grammar": text}:
-            return {"lark_grammar": any_to_lark(text)}
+            return {"lark_or_gbnf": text}
     return _schema('{"type": "object"}')
 
 
@@ -48,6 +48,7 @@ class _Writer:
     def __init__(self, layout: Layout, token_of: Callable[[str], int | None]) -> None:
         self.rules: list[str] = []
         self.parts: list[dict[str, Any]] = []
+        self._size = 0
         self._layout = layout
         self._token_of = token_of
 
@@ -111,6 +112,8 @@ class _Writer:
     def _call(self, calls: Calls, tool: Tool) -> str:
         format = calls.format
         schema = tool.schema if tool.strict or calls.required else '{"type": "object"}'
+        self._size += len(schema)
+        _check_size(self._size)
         arguments = self.part(_schema(schema, lenient=not tool.strict))
         if format.after_name is not None:
             call_id, before = map(self._marker, format.after_name)
@@ -123,12 +126,21 @@ class _Writer:
 def write_grammar(
     structure: Mapping[str, Any] | None, layout: Layout, token_of: Callable[[str], int | None]
 ) -> str:
+    """A JSON array of llguidance's grammars, of which the first is the whole reply's."""
     if structure is not None and layout == PLAIN:
-        return json.dumps({"grammars": [_answer(structure)]})
-    writer = _Writer(layout, token_of)
-    body = None if structure is None else writer.part(_answer(structure))
-    if layout.calls is not None:
-        body = writer.calls(layout.calls, body)
-    thought = "" if layout.thinking is None else writer.thought(layout.thinking)
-    lark = "\n".join([f"start: {thought} {body}", *writer.rules])
-    return json.dumps({"grammars": [{"lark_grammar": lark}, *writer.parts]})
+        parts = [_answer(structure)]
+    else:
+        writer = _Writer(layout, token_of)
+        body = None if structure is None else writer.part(_answer(structure))
+        if layout.calls is not None:
+            body = writer.calls(layout.calls, body)
+        thought = "" if layout.thinking is None else writer.thought(layout.thinking)
+        lark = "\n".join([f"start: {thought} {body}", *writer.rules])
+        parts = [{"lark_grammar": lark}, *writer.parts]
+    _check_size(len(grammar := json.dumps(parts)))
+    return grammar
+
+
+def _check_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise Refused(f"the grammar has more than {MAX_GRAMMAR_CHARACTERS} characters")

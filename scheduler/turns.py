@@ -1,0 +1,104 @@
+"""Which sequence starts next, and which gives way. Requests take turns, whatever their size."""
+
+import heapq
+import itertools
+from collections.abc import Iterator
+
+from sortedcontainers import SortedDict
+
+from triolet.scheduler.batch import Limits
+from triolet.scheduler.sequence import Sequence, SequenceGroup
+
+Rank = tuple[bool, int, int]
+"""A group's claim to a place; less is better. Whether it holds more than its share of the engine,
+then its priority, then its number of running sequences."""
+
+
+class Turns:
+    """The waiting and the running sequences. A plain request is a group of one."""
+
+    def __init__(self, limits: Limits) -> None:
+        self.running: dict[int, Sequence] = {}  # oldest admission first
+        self.waiting: dict[int, Sequence] = {}
+        self._limits = limits
+        self._tickets = itertools.count()
+        # Groups that have sequences waiting: those with none running, and those with some.
+        self._queue: SortedDict[tuple[int, int], SequenceGroup] = SortedDict()
+        self._partly_running: dict[SequenceGroup, None] = {}
+
+    def new_group(self, priority: int) -> SequenceGroup:
+        return SequenceGroup(priority, next(self._tickets))
+
+    def enqueue(self, sequence: Sequence) -> None:
+        self.waiting[sequence.id] = sequence
+        heapq.heappush(sequence.group.queue, sequence.id)
+        sequence.group.waiting += 1
+        self._file(sequence.group)
+
+    def start(self, sequence: Sequence) -> None:
+        """`sequence` is the one that `next_in_line` gave."""
+        group = sequence.group
+        heapq.heappop(group.queue)
+        group.waiting -= 1
+        self.running[sequence.id] = group.running[sequence.id] = self.waiting.pop(sequence.id)
+        self._file(group)
+        if group.waiting:  # it has had its turn. A plain request keeps its place if preempted.
+            group.ticket = next(self._tickets)
+
+    def remove(self, sequence_id: int) -> Sequence | None:
+        if (sequence := self.running.pop(sequence_id, None)) is not None:
+            del sequence.group.running[sequence_id]
+        elif (sequence := self.waiting.pop(sequence_id, None)) is not None:
+            sequence.group.waiting -= 1  # `_head` drops its entry in the heap
+        else:
+            return None
+        self._file(sequence.group)
+        return sequence
+
+    def next_in_line(self) -> Sequence | None:
+        groups = [*itertools.islice(self._queue.values(), 1), *self._partly_running]
+        heads = map(self._head, groups)
+        return min(heads, key=lambda s: (self._rank(s.group, s), s.group.ticket), default=None)
+
+    def victim(self, newcomer: Sequence | None = None) -> Sequence | None:
+        """The running sequence with the weakest claim: of equals, the newest.
+
+        For a newcomer, only one whose claim is weaker than the newcomer's would then be. So two
+        sequences never take a place from each other in turn.
+        """
+        if not self.running:
+            return None
+        weakest = max(self._newest_of_each_group(), key=lambda s: self._rank(s.group))
+        if newcomer is None or self._rank(weakest.group) > self._rank(newcomer.group, newcomer):
+            return weakest
+        return None
+
+    def _newest_of_each_group(self) -> Iterator[Sequence]:
+        for sequence in reversed(self.running.values()):
+            if sequence.id == next(reversed(sequence.group.running)):
+                yield sequence
+
+    def _rank(self, group: SequenceGroup, *joining: Sequence) -> Rank:
+        count, limits = len(group.running) + len(joining), self._limits
+        if count == 1:
+            return False, group.priority, 1
+        # A priority holds for half of the engine, so that no one request can shut the others out.
+        tokens = sum([sequence.known for sequence in (*group.running.values(), *joining)])
+        share = max(count / limits.max_num_seqs, tokens / (limits.num_blocks * limits.block_size))
+        return share > 0.5, group.priority, count
+
+    def _head(self, group: SequenceGroup) -> Sequence:
+        while group.queue[0] not in self.waiting:
+            heapq.heappop(group.queue)
+        return self.waiting[group.queue[0]]
+
+    def _file(self, group: SequenceGroup) -> None:
+        place = group.priority, group.ticket
+        if group.waiting and not group.running:
+            self._queue[place] = group
+        else:
+            self._queue.pop(place, None)
+        if group.waiting and group.running:
+            self._partly_running[group] = None
+        else:
+            self._partly_running.pop(group, None)

@@ -1,0 +1,98 @@
+"""The blocks that own a request's sequences. Leaving the block is the release."""
+
+from collections.abc import Awaitable, Callable
+
+import trio
+
+from triolet.server.engine.bridge import Bridge, Lease
+from triolet.server.engine.generation import Generation
+from triolet.server.engine.masking import MaskServer
+from triolet.server.engine.request import Request
+from triolet.server.engine.vocabulary import Vocabulary
+
+Reader = Callable[[int, Generation], Awaitable[None]]
+
+
+class Admission:
+    """Owns the sequences of one request: all enter the queue or none, and all leave with it.
+
+    Entering has no await between taking the leases and returning, so no cancel can fall between
+    acquiring and the block. Ctrl-C is held off in both methods for the same reason.
+    """
+
+    def __init__(
+        self,
+        bridge: Bridge,
+        vocabulary: Vocabulary,
+        request: Request,
+        serve_masks: Callable[[str, list[Lease]], MaskServer],
+        packed: bool,
+    ) -> None:
+        self.leases: list[Lease] = []
+        self._bridge = bridge
+        self._vocabulary = vocabulary
+        self._request = request
+        self._serve_masks = serve_masks
+        self._packed = packed
+        self._masks: MaskServer | None = None
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aenter__(self) -> "Admission":
+        await trio.lowlevel.checkpoint()
+        self.leases = self._bridge.submit(self._request)
+        if self._request.grammar is not None:
+            self._masks = self._serve_masks(self._request.grammar, self.leases)
+        return self
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(self, *_: object) -> None:
+        # Every release is sent before the first await, so even a Ctrl-C there leaks nothing.
+        for lease in self.leases:
+            self._bridge.release(lease)
+        if self._masks is not None:
+            self._masks.scope.cancel()
+        with trio.CancelScope(shield=True):
+            for lease in self.leases:
+                if not lease.released.is_set():
+                    await lease.released.wait()
+            if self._masks is not None:
+                await self._masks.done.wait()
+
+    def generation(self, index: int) -> Generation:
+        """Ask once for each sequence."""
+        lease, request = self.leases[index], self._request
+        job = request.jobs[index]
+        return Generation(self._bridge, lease, job, request, self._vocabulary, self._packed)
+
+    async def read_all(self, reader: Reader) -> None:
+        """Run `reader` on each sequence, in a task that is made when the one before has started.
+
+        Sequences start in order, so none goes unread, and thousands that wait cost no tasks.
+        """
+        if len(self.leases) == 1:
+            return await reader(0, self.generation(0))
+        async with trio.open_nursery() as nursery:
+            for index, lease in enumerate(self.leases):
+                nursery.start_soon(reader, index, self.generation(index))
+                await lease.started.wait()
+
+
+class GenerationBlock:
+    """What `Engine.generate` returns: an admission of one, prepared on entry."""
+
+    def __init__(self, prepare: Callable[[], Awaitable[Admission]]) -> None:
+        self._prepare = prepare
+        self._entered = False
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aenter__(self) -> Generation:
+        if self._entered:
+            raise RuntimeError("each call of generate() can be entered once")
+        self._entered = True
+        self._admission = await self._prepare()
+        await self._admission.__aenter__()
+        return self._admission.generation(0)
+
+    @trio.lowlevel.enable_ki_protection
+    async def __aexit__(self, *_: object) -> None:
+        await self._admission.__aexit__()

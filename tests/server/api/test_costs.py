@@ -1,0 +1,272 @@
+"""Whatever one request asks, its cost falls on itself. Work is counted here, never timed."""
+
+import gc
+import json
+import sys
+import tracemalloc
+from contextlib import contextmanager
+
+import pytest
+import trio
+
+import triolet
+from tests.support.costly import MIB, STOPS, calling, empty_arrays
+from tests.support.dialects import PATHS, request_for
+from tests.support.fake import FakeRunner, Gate, open_fake_engine
+from tests.support.hosts import count_tasks, happens
+from tests.support.oracle import prepare
+from tests.support.server import CHAT, COMPLETIONS, RESPONSES, answer_of, open_fake_server, say
+from tests.support.tokenizer import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
+from triolet.model.sampler import plan_sampling
+from triolet.model.step import LogitRow
+from triolet.server.api import encoding, replies, transcripts
+from triolet.server.engine import controls, prompts
+from triolet.server.engine.engine import core_of
+from triolet.server.engine.text import Detokenizer
+from triolet.server.engine.vocabulary import Vocabulary
+
+
+def lines_run(work):
+    """A measure of Python's work that no other process can disturb."""
+    count, before = 0, sys.gettrace()
+
+    def trace(*_):
+        nonlocal count
+        count += 1
+        return trace
+
+    sys.settrace(trace)
+    try:
+        work()
+    finally:
+        sys.settrace(before)
+    return count
+
+
+@contextmanager
+def memory():
+    """Gives a function for the MiB that are held, and their peak. No cycle is collected."""
+    gc.collect()
+    gc.disable()
+    tracemalloc.start()
+    try:
+        yield lambda: [size / MIB for size in tracemalloc.get_traced_memory()]
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+
+
+class Unreadable(list):
+    def __getitem__(self, index):
+        assert index.start >= len(self), "the history was read"
+        return []
+
+
+async def test_a_step_neither_reads_the_history_for_penalties_nor_builds_a_bias():
+    async def lines(length, biased):
+        sampling = triolet.Sampling(
+            repetition_penalty=1.05, presence_penalty=1, logit_bias=dict.fromkeys(range(biased), 1)
+        )
+        prompt = Unreadable(token % 256 for token in range(length))
+        everyone = (await prepare(engine, list(iter(prompt)), sampling, n=8)).settings
+        rows = [LogitRow(each, prompt, length, None, each.new_counts()) for each in everyone]
+        assert len(plan_sampling(rows).bias_tokens) == biased  # once, for all eight
+        return lines_run(lambda: plan_sampling(rows))
+
+    async with open_fake_engine() as engine:
+        assert await lines(1024, VOCAB_SIZE) == await lines(2, 1)
+
+
+async def test_the_loop_keeps_the_counts_as_tokens_arrive():
+    seen = []
+
+    class Watching(FakeRunner):
+        def sample(self, rows):
+            seen.extend((row.position - 1, row.counts.generated) for row in rows)
+            return super().sample(rows)
+
+    async with open_fake_engine(Watching()) as engine:
+        await engine.complete("x", triolet.Sampling(max_tokens=9, frequency_penalty=1))
+    assert seen == [(count, count) for count in range(9)]
+
+
+def test_stop_strings_take_constant_work_for_each_character():
+    def lines(length):
+        vocabulary = Vocabulary(byte_tokenizer().backend_tokenizer)
+        detokenizer = Detokenizer(vocabulary, triolet.Sampling(stop=STOPS))
+        return lines_run(lambda: [detokenizer.push(ord("a")) for _ in range(length)]) / length
+
+    assert lines(3000) < 1.2 * lines(10)
+
+
+async def test_a_long_message_is_refused_before_it_is_searched_for_control_tokens(monkeypatch):
+    async with open_fake_server() as server:
+        monkeypatch.setattr(controls.Controls, "hide", None)
+        answer = await server.post(CHAT, {"messages": say("<|" * (MIB // 2))})
+        assert answer.error["code"] == "context_length_exceeded"
+
+
+def test_the_search_for_control_tokens_tries_a_shared_prefix_once():
+    pattern = controls._any_of([f"<|reserved_{own}|>" for own in range(256)])
+    assert pattern.count("reserved") == 1
+
+
+async def test_a_text_that_is_far_too_long_is_never_tokenized_whole(monkeypatch):
+    sizes, encode = [], prompts.encode
+    monkeypatch.setattr(
+        prompts, "encode", lambda t, s, *a: sizes.append(len(s)) or encode(t, s, *a)
+    )
+    runner = FakeRunner(max_model_len=2**16, kv_cache_tokens=2**16)
+    async with open_fake_engine(runner) as engine:
+        with pytest.raises(triolet.RequestError, match="maximum context length"):
+            await engine.complete("🙂" * 700_000)
+    assert sizes == [prompts.PIECE]
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        (lambda: {"messages": calling(empty_arrays(10**6))}, "messages[1]"),
+        (lambda: {"messages": calling(empty_arrays(10**5), calls=10)}, "messages[1]"),
+        (lambda: {"messages": calling({"a": [10**4000] * 700})}, "messages"),
+        (lambda: {"guided_json": empty_arrays(10**6)}, "guided_json"),
+        (lambda: {"guided_json": "[" * 65 + "]" * 65}, "guided_json"),
+        (lambda: {"guided_regex": "a" * (MIB + 1)}, "guided_regex"),
+    ],
+    ids=["arguments", "many calls", "integers", "schema", "deep schema", "regex"],
+)
+async def test_the_bodys_limits_apply_inside_its_strings(fields, param):
+    body = json.dumps({"messages": say()} | fields()).encode()
+    async with open_fake_server() as server:
+        with memory() as measure:
+            answer = await server.post(CHAT, body)
+            assert measure()[1] < 45  # a million lists are 60 MiB
+    assert answer.status == 400
+    assert answer.error["param"].startswith(param)
+
+
+async def test_a_namespace_is_not_copied_into_each_of_its_tools():
+    namespace = {"type": "namespace", "name": "n" * MIB, "tools": [{"type": "function"}] * 100}
+    async with open_fake_server() as server:
+        answer = await server.post(RESPONSES, {"input": "Hi", "tools": [namespace]})
+    assert answer.error["param"] == "tools[0].name"
+
+
+async def test_too_many_sequences_are_refused_before_any_is_built(monkeypatch):
+    async with open_fake_server() as server:
+        monkeypatch.setattr("triolet.server.engine.core.build_request", None)
+        answer = await server.post(COMPLETIONS, {"prompt": ["a"] * 2048, "n": 128})
+    assert (answer.status, answer.error["param"]) == (400, "n")
+
+
+async def test_a_template_that_takes_for_ever_ends_with_its_request():
+    thrice = "{% for a in messages %}{% for b in messages %}{% for c in messages %}{{ c.no }}"
+    tokenizer = byte_tokenizer(thrice + "{% endfor %}" * 3 + CHAT_TEMPLATE)
+    async with open_fake_engine(tokenizer=tokenizer) as engine:
+
+        def rendering():
+            frames = list(sys._current_frames().values())
+            return any("jinja2" in frame.f_code.co_filename for frame in frames)
+
+        threads = core_of(engine).off_loop.__self__._ordinary
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(engine.complete, say("") * 2000)
+            assert await happens(rendering)
+            nursery.cancel_scope.cancel()
+        assert await happens(lambda: not threads.borrowed_tokens)
+
+
+BALLAST = "x" * 4 * MIB
+REFUSALS = {
+    "wrong type": {"stream": "yes", "user": BALLAST},
+    "too long": {"prompt": BALLAST, "input": BALLAST, "messages": say(BALLAST)},
+    "bad range": {"temperature": -1, "user": BALLAST},
+    "no such model": {"model": "other", "user": BALLAST},
+    "accepted": {"user": BALLAST},
+}
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_bodies_leave_nothing_behind_for_the_collector(path):
+    bodies = [json.dumps(request_for(path, max_tokens=1) | f).encode() for f in REFUSALS.values()]
+    bodies.append(bodies[0][:-1])
+    async with open_fake_server() as server:
+        with memory() as measure:
+            for body in bodies:
+                await server.post(path, body)
+                await server.settle()
+                assert await happens(lambda: measure()[0] < 3, within=5), measure()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_logprobs_are_kept_compactly_and_written_in_slices(stream, monkeypatch):
+    sizes, send = [], replies.Responder.send_body
+
+    async def send_body(responder, body, *, last):
+        sizes.append(len(body))
+        await send(responder, body, last=last)
+
+    monkeypatch.setattr(replies.Responder, "send_body", send_body)
+    body = request_for(CHAT, max_tokens=100, n=16, logprobs=True, top_logprobs=20, stream=stream)
+    async with open_fake_server() as server:
+        with memory() as measure:
+            async with server.begin(CHAT, body) as call:
+                while await call.receive():
+                    pass
+            peak = measure()[1]
+    assert sum(sizes) > MIB
+    assert max(sizes) < 2 * encoding.SLICE
+    assert peak < 5  # as objects, they are 10 MiB
+
+
+@pytest.mark.parametrize("limit", ["MAX_TOKENS", "MAX_LOGPROBS"])
+async def test_a_whole_reply_has_a_limit_which_a_stream_has_not(limit, monkeypatch):
+    monkeypatch.setattr(transcripts, limit, 100)
+    body = request_for(COMPLETIONS, max_tokens=60, n=2, logprobs=0)
+    async with open_fake_server() as server:
+        answer = await server.post(COMPLETIONS, body)
+        assert (answer.status, answer.error["code"]) == (400, "reply_too_large")
+        assert (await server.post(COMPLETIONS, body | {"stream": True})).body.endswith(
+            b"[DONE]\n\n"
+        )
+        await server.settle()
+
+
+async def test_a_stream_that_piles_up_is_ended_with_an_error(monkeypatch):
+    monkeypatch.setattr(replies, "MAX_BACKLOG_BYTES", 10_000)
+    send, reading = replies.Responder.send_body, trio.Event()
+
+    async def send_body(responder, body, *, last):
+        await reading.wait()
+        await send(responder, body, last=last)
+
+    monkeypatch.setattr(replies.Responder, "send_body", send_body)
+    body = request_for(COMPLETIONS, max_tokens=2000, stream=True)
+    async with open_fake_server(FakeRunner(step_seconds=0.002)) as server:
+        async with server.begin(COMPLETIONS, body) as call:
+            await server.holds(1, 0)
+            await server.holds(0, 0)
+            reading.set()
+            assert (await answer_of(call)).events[-1]["error"]["code"] == "reply_not_read"
+        assert server.engine.statistics().generated_tokens < 2000
+
+
+@pytest.mark.parametrize("priority", [0, -100])
+async def test_a_request_that_fills_the_queue_turns_nobody_away_and_holds_few_tasks(priority):
+    gate = Gate()
+    runner = FakeRunner(before_step=gate)
+    options = {"max_queued_requests": 2048 - 16}
+    large = {"prompt": ["a"] * 2048, "max_tokens": 500, "priority": priority}
+    async with open_fake_server(runner, engine_options=options) as server:
+        try:
+            async with server.begin(COMPLETIONS, large):
+                await gate.arrival()
+                async with server.begin(COMPLETIONS, {"prompt": "b", "max_tokens": 1}) as small:
+                    await server.holds(16, 2048 - 16 + 1)
+                    assert count_tasks() < 100
+                    gate.allow()
+                    assert 2048 in [span.sequence_id for span in (await gate.arrival()).spans]
+                    gate.open()
+                    assert (await answer_of(small)).status == 200
+        finally:
+            gate.open()
