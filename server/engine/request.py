@@ -87,7 +87,7 @@ def build_request(
         jobs += [job := _job(encoded, sampling, stop_ids, capacity)] * n
         own = attrs.evolve(shared, prompt_length=len(job.prompt))
         if own.repetition_penalty != 1:
-            own = attrs.evolve(own, prompt_tokens=np.unique(np.asarray(job.prompt, np.int32)))
+            own = attrs.evolve(own, prompt_tokens=np.array(sorted(set(job.prompt)), np.int32))
         settings += [attrs.evolve(own, key=_key(sampling.seed, choice)) for choice in range(n)]
     if sampling.logit_bias:  # the settings hold it in a tenth of the memory
         sampling = attrs.evolve(sampling, logit_bias=None)
