@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from triolet.model.fields import at_least, one_of, option, positive
+from triolet.model.validators import at_least, one_of, option, positive
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KernelChoice = Literal["auto", "cpu", "triton", "torch"]

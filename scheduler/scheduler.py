@@ -14,7 +14,7 @@ from triolet.scheduler.batch import (
     Span,
     Statistics,
 )
-from triolet.scheduler.blocks import BlockPool
+from triolet.scheduler.block_pool import BlockPool
 from triolet.scheduler.budget import SMALLEST_CHUNK, TILE_ROWS, Budget, cost_of, rows_within
 from triolet.scheduler.sequence import Sequence, SequenceGroup
 from triolet.scheduler.turns import Turns

@@ -9,7 +9,7 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["triolet"]):
-    from tests.server.engine import test_parsers as checks
+    from tests.server.text import test_parsers as checks
 
 JSON_PARTS = [*'[]{}",:\\ a1-e.', "\\ud83d", "\\ude42", "\\u00", "null", "NaN", '"a":', "x" * 20]
 

@@ -7,19 +7,19 @@ if TYPE_CHECKING:
     from triolet.model.errors import LoadError
     from triolet.scheduler.batch import Statistics
     from triolet.server.api.app import create_app
-    from triolet.server.engine.chat import Chat
-    from triolet.server.engine.engine import Engine, open_engine
-    from triolet.server.engine.errors import (
+    from triolet.server.common.errors import (
         EngineError,
         GenerationError,
         OverloadedError,
         RequestError,
     )
+    from triolet.server.common.logprobs import Logprob
+    from triolet.server.common.output import Chunk, Reply, ToolCall, Usage
+    from triolet.server.common.sampling import Sampling
+    from triolet.server.engine.engine import Engine, open_engine
     from triolet.server.engine.generation import Generation
-    from triolet.server.engine.logprobs import Logprob
-    from triolet.server.engine.output import Chunk, Reply, ToolCall, Usage
-    from triolet.server.engine.sampling import Sampling
     from triolet.server.serve import serve
+    from triolet.server.text.chat import Chat
 
 # Each is imported on first use. So embedding the engine imports neither Quart nor Hypercorn, and
 # the processes that compile grammars start quickly, with no threads.
@@ -27,13 +27,13 @@ _MODULES = {
     "model.errors": ["LoadError"],
     "scheduler.batch": ["Statistics"],
     "server.api.app": ["create_app"],
-    "server.engine.chat": ["Chat"],
+    "server.text.chat": ["Chat"],
     "server.engine.engine": ["Engine", "open_engine"],
-    "server.engine.errors": ["EngineError", "GenerationError", "OverloadedError", "RequestError"],
+    "server.common.errors": ["EngineError", "GenerationError", "OverloadedError", "RequestError"],
     "server.engine.generation": ["Generation"],
-    "server.engine.logprobs": ["Logprob"],
-    "server.engine.output": ["Chunk", "Reply", "ToolCall", "Usage"],
-    "server.engine.sampling": ["Sampling"],
+    "server.common.logprobs": ["Logprob"],
+    "server.common.output": ["Chunk", "Reply", "ToolCall", "Usage"],
+    "server.common.sampling": ["Sampling"],
     "server.serve": ["serve"],
 }
 

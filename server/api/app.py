@@ -17,20 +17,20 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from triolet.server.api import metrics
 from triolet.server.api.access import Access, is_preflight
 from triolet.server.api.bodies import MAX_BODY_BYTES
+from triolet.server.api.dialects.base import Endpoint, check_model, new_id
+from triolet.server.api.dialects.fields import JsonObject
+from triolet.server.api.dialects.responses import NOT_STORED
 from triolet.server.api.encoding import to_json
 from triolet.server.api.exchange import Exchange
 from triolet.server.api.failures import Failure, failure_of, shutting_down
-from triolet.server.api.fields import JsonObject
 from triolet.server.api.options import ApiOptions
-from triolet.server.api.page import page
 from triolet.server.api.preloading import preload
-from triolet.server.api.record import Record
 from triolet.server.api.replies import Responder, failure_headers
-from triolet.server.api.responses import NOT_STORED
+from triolet.server.api.request_log import Record
 from triolet.server.api.routes import ENDPOINTS, UNGUARDED, describe
 from triolet.server.api.service import Service
-from triolet.server.api.translation import Endpoint, check_model, new_id
 from triolet.server.engine.engine import Engine, core_of
+from triolet.server.page.files import page
 
 _RECORD = "triolet.record"
 _SAFE_LABEL = re.compile(r"[-\w.:/=+]{1,128}", re.ASCII)

@@ -9,7 +9,7 @@ from quart import Request
 from werkzeug.exceptions import RequestEntityTooLarge
 
 from triolet.server.api.failures import Failure
-from triolet.server.engine.json_limits import JsonReader, TooDeep, TooLarge
+from triolet.server.common.json_limits import JsonReader, TooDeep, TooLarge
 
 MAX_BODY_BYTES = 32 * 2**20
 MIN_UPLOAD_RATE = 1024  # bytes a second, on average, once the stall timeout has passed

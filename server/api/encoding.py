@@ -8,7 +8,7 @@ from typing import Any
 
 import attrs
 
-from triolet.server.engine.threads import check_cancelled
+from triolet.server.common.threads import check_cancelled
 
 SLICE = 2**16  # characters: a few milliseconds of wording
 _BATCH = 16

@@ -6,17 +6,17 @@ import trio
 from quart import Request as HttpRequest
 
 from triolet.server.api.bodies import LARGE_BODY_BYTES, parse_body, receive_body
+from triolet.server.api.dialects.base import Dialect, Endpoint, Query
+from triolet.server.api.dialects.fields import JsonObject
 from triolet.server.api.encoding import Text, json_pieces, to_json
 from triolet.server.api.failures import Failure, failure_of, shutting_down
-from triolet.server.api.fields import JsonObject
-from triolet.server.api.record import Record, SequenceRecord
 from triolet.server.api.replies import EventStream, Responder
+from triolet.server.api.request_log import Record, SequenceRecord
 from triolet.server.api.service import REQUEST_OVERHEAD_BYTES, Service
 from triolet.server.api.transcripts import Transcripts
-from triolet.server.api.translation import Dialect, Endpoint, Query
+from triolet.server.common.logprobs import count_entries
+from triolet.server.common.threads import forget_locals
 from triolet.server.engine.generation import Generation
-from triolet.server.engine.logprobs import count_entries
-from triolet.server.engine.threads import forget_locals
 
 FAREWELL_SECONDS = 1.0  # in which a request that was ended may still tell its client
 WHOLE_REPLY_NAP = 0.25  # nobody is watching, so tokens are read in batches

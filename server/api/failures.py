@@ -4,7 +4,7 @@ import logging
 import traceback
 from typing import Literal
 
-from triolet.server.engine.errors import (
+from triolet.server.common.errors import (
     EngineError,
     GenerationError,
     GrammarError,

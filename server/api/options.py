@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from triolet.model.fields import not_negative, option, positive
+from triolet.model.validators import not_negative, option, positive
 
 API_KEY_VARIABLE = "TRIOLET_API_KEY"
 

@@ -3,9 +3,9 @@
 import codecs
 import importlib
 
-from triolet.server.api.page import page
 from triolet.server.api.routes import describe
 from triolet.server.engine.core import Core
+from triolet.server.page.files import page
 
 # For a Host header, one that is not ASCII, and the strings in a chat template.
 _CODECS = ("idna", "punycode", "unicode-escape")

@@ -7,7 +7,7 @@ import trio
 
 from triolet.server.api.encoding import Outbox, Text
 from triolet.server.api.failures import Failure
-from triolet.server.api.record import Record
+from triolet.server.api.request_log import Record
 
 RETRY_AFTER = 1  # seconds
 MAX_BACKLOG_BYTES = 64 * 2**20  # of a stream, beyond what the transport holds

@@ -7,13 +7,13 @@ from typing import Any, get_args, get_origin
 
 import attrs
 
-from triolet.server.api.anthropic import CountTokens, Messages
-from triolet.server.api.chat import ChatCompletions
-from triolet.server.api.completions import Completions
-from triolet.server.api.fields import JsonObject, alternatives
-from triolet.server.api.responses import Responses
-from triolet.server.api.tokens import Detokenize, Tokenize
-from triolet.server.api.translation import Dialect, Endpoint
+from triolet.server.api.dialects.anthropic import CountTokens, Messages
+from triolet.server.api.dialects.base import Dialect, Endpoint
+from triolet.server.api.dialects.chat import ChatCompletions
+from triolet.server.api.dialects.completions import Completions
+from triolet.server.api.dialects.fields import JsonObject, alternatives
+from triolet.server.api.dialects.responses import Responses
+from triolet.server.api.dialects.tokenize import Detokenize, Tokenize
 
 ENDPOINTS: dict[str, type[Endpoint]] = {
     "/v1/chat/completions": ChatCompletions,

@@ -1,8 +1,8 @@
 """Keeps the chunks of a whole reply until the last has come, compactly and under a limit."""
 
 from triolet.server.api.failures import Failure
-from triolet.server.engine.logprobs import count_entries
-from triolet.server.engine.output import Chunk, join
+from triolet.server.common.logprobs import count_entries
+from triolet.server.common.output import Chunk, join
 
 MAX_TOKENS = 2**23
 MAX_LOGPROBS = 2**23  # alternatives included

@@ -6,14 +6,14 @@ from functools import partial
 import trio
 
 from triolet.server.api.bodies import parse_body
+from triolet.server.api.dialects.base import Dialect, new_id
+from triolet.server.api.dialects.fields import JsonObject
 from triolet.server.api.failures import Failure, failure_of
-from triolet.server.api.fields import JsonObject
 from triolet.server.api.routes import ENDPOINTS
 from triolet.server.api.transcripts import Transcripts
-from triolet.server.api.translation import Dialect, new_id
 from triolet.server.batch.lines import MAX_LINE, Line
+from triolet.server.common.errors import EngineError, invalid
 from triolet.server.engine.core import Core
-from triolet.server.engine.errors import EngineError, invalid
 from triolet.server.engine.generation import Generation
 
 DIALECTS = {path: kind for path, kind in ENDPOINTS.items() if issubclass(kind, Dialect)}

@@ -18,8 +18,8 @@ from triolet.server.cli.flags import flags_of, options_from
 from triolet.server.cli.process import fail, leave, start_logging
 from triolet.server.cli.spellings import Forgiving
 from triolet.server.client import ClientError, first_model, open_reply
+from triolet.server.common.errors import EngineError, GenerationError, RequestError
 from triolet.server.engine.engine import Engine, open_engine
-from triolet.server.engine.errors import EngineError, GenerationError, RequestError
 from triolet.server.engine.options import EngineOptions
 
 Messages = list[dict[str, str]]

@@ -12,7 +12,7 @@ import click
 
 from triolet.model.errors import one_line
 from triolet.server import outlet
-from triolet.server.engine.errors import EngineError
+from triolet.server.common.errors import EngineError
 
 logger = logging.getLogger("triolet.cli")
 

@@ -21,8 +21,8 @@ from triolet.server.cli.process import (
     tune_interpreter,
 )
 from triolet.server.cli.spellings import Forgiving
+from triolet.server.common.errors import EngineError
 from triolet.server.engine.engine import core_of, open_engine
-from triolet.server.engine.errors import EngineError
 from triolet.server.engine.options import EngineOptions
 
 NO_LIMIT = 2**30  # on the queue: the run bounds what it submits, and a line is never refused room

@@ -12,8 +12,8 @@ import click
 import trio
 
 from triolet.model.errors import LoadError
-from triolet.model.membership import from_torchrun
-from triolet.model.worker import follow
+from triolet.model.parallel.membership import from_torchrun
+from triolet.model.runtime.worker import follow
 from triolet.server.api.options import ApiOptions
 from triolet.server.cli.flags import flags_of, options_from
 from triolet.server.cli.process import (
@@ -24,8 +24,8 @@ from triolet.server.cli.process import (
     tune_interpreter,
 )
 from triolet.server.cli.spellings import Forgiving
+from triolet.server.common.errors import EngineError
 from triolet.server.engine.engine import open_engine
-from triolet.server.engine.errors import EngineError
 from triolet.server.engine.options import EngineOptions
 from triolet.server.transport.options import HostOptions
 

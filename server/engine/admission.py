@@ -8,7 +8,7 @@ from triolet.server.engine.bridge import Bridge, Lease
 from triolet.server.engine.generation import Generation
 from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.request import Request
-from triolet.server.engine.vocabulary import Vocabulary
+from triolet.server.text.vocabulary import Vocabulary
 
 Reader = Callable[[int, Generation], Awaitable[None]]
 

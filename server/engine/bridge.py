@@ -10,10 +10,10 @@ from queue import SimpleQueue
 import attrs
 import trio
 
-from triolet.model.step import Capacity, Runner, TokenMask
+from triolet.model.runtime.interface import Capacity, Runner, TokenMask
 from triolet.scheduler.batch import Statistics
 from triolet.scheduler.scheduler import Scheduler
-from triolet.server.engine.errors import EngineError, GenerationError, OverloadedError, RequestError
+from triolet.server.common.errors import EngineError, GenerationError, OverloadedError, RequestError
 from triolet.server.engine.loop import StepLoop
 from triolet.server.engine.messages import (
     Abort,

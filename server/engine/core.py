@@ -8,20 +8,20 @@ from typing import Any
 import attrs
 import trio
 
-from triolet.model.defaults import GenerationDefaults
+from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.model.errors import LoadError
+from triolet.server.common.errors import EngineError, OverloadedError, RequestError
+from triolet.server.common.threads import Threads
 from triolet.server.engine.admission import Admission
 from triolet.server.engine.bridge import Bridge, Lease, OpenRunner
-from triolet.server.engine.errors import EngineError, OverloadedError, RequestError
-from triolet.server.engine.grammar.compiler import GrammarCompiler
-from triolet.server.engine.grammar.process import Refused
-from triolet.server.engine.grammar.writing import write_grammar
 from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.options import EngineOptions
-from triolet.server.engine.prompts import PromptEncoder
 from triolet.server.engine.request import Inputs, Request, build_request
-from triolet.server.engine.template import PLAIN, Layout
-from triolet.server.engine.threads import Threads
+from triolet.server.text.grammar.compiler import GrammarCompiler
+from triolet.server.text.grammar.process import Refused
+from triolet.server.text.grammar.writing import write_grammar
+from triolet.server.text.prompts import PromptEncoder
+from triolet.server.text.template import PLAIN, Layout
 
 GRACE_AFTER_DEATH = 0.1  # seconds in which readers see the error before their tasks are cancelled
 

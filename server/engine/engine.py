@@ -9,16 +9,16 @@ from typing import Any
 import trio
 
 from triolet.scheduler.batch import Statistics
+from triolet.server.common.output import Reply, fold
+from triolet.server.common.sampling import Sampling
 from triolet.server.engine.admission import Admission, GenerationBlock
 from triolet.server.engine.core import Core, open_core
 from triolet.server.engine.generation import Generation
 from triolet.server.engine.opening import read_model
 from triolet.server.engine.options import EngineOptions
-from triolet.server.engine.output import Reply, fold
-from triolet.server.engine.prompts import Prompt
 from triolet.server.engine.ranks import join_group, run_ranks
 from triolet.server.engine.request import Inputs
-from triolet.server.engine.sampling import Sampling
+from triolet.server.text.prompts import Prompt
 
 
 class Engine:

@@ -7,17 +7,17 @@ from typing import Self
 import attrs
 import trio
 
-from triolet.model.step import Sampled
+from triolet.model.runtime.interface import Sampled
 from triolet.scheduler.batch import Job
+from triolet.server.common.errors import GenerationError
+from triolet.server.common.logprobs import Logprob, PackedLogprobs
+from triolet.server.common.output import Chunk, FinishReason, Usage
 from triolet.server.engine.bridge import Bridge, Lease
-from triolet.server.engine.errors import GenerationError
-from triolet.server.engine.logprobs import Logprob, PackedLogprobs
 from triolet.server.engine.messages import Report
-from triolet.server.engine.output import Chunk, FinishReason, Usage
-from triolet.server.engine.parser import ReplyParser
 from triolet.server.engine.request import Request
-from triolet.server.engine.text import Detokenizer
-from triolet.server.engine.vocabulary import Vocabulary
+from triolet.server.text.detokenizer import Detokenizer
+from triolet.server.text.reply_parser import ReplyParser
+from triolet.server.text.vocabulary import Vocabulary
 
 
 class Generation:

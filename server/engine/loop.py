@@ -8,10 +8,16 @@ from queue import Empty, SimpleQueue
 
 import attrs
 
-from triolet.model.step import LogitRow, Runner, Sampled, SamplerSettings, StepOutOfMemory
+from triolet.model.runtime.interface import (
+    LogitRow,
+    Runner,
+    Sampled,
+    SamplerSettings,
+    StepOutOfMemory,
+)
 from triolet.scheduler.batch import Batch, Span
 from triolet.scheduler.scheduler import Scheduler
-from triolet.server.engine.errors import GenerationError
+from triolet.server.common.errors import GenerationError
 from triolet.server.engine.messages import (
     Abort,
     Command,
@@ -23,7 +29,7 @@ from triolet.server.engine.messages import (
     Update,
 )
 from triolet.server.engine.pacing import Pacer
-from triolet.server.engine.rows import SamplingState
+from triolet.server.engine.sampling_state import SamplingState
 
 logger = logging.getLogger("triolet.engine")
 

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 import numpy as np
 import trio
 
+from triolet.server.common.errors import GenerationError, GrammarError
 from triolet.server.engine.bridge import Bridge, Lease
-from triolet.server.engine.errors import GenerationError, GrammarError
-from triolet.server.engine.grammar import compiler
-from triolet.server.engine.grammar.process import GrammarProcess, Refused
 from triolet.server.engine.messages import MaskRequest
+from triolet.server.text.grammar import compiler
+from triolet.server.text.grammar.process import GrammarProcess, Refused
 
 
 class MaskServer:

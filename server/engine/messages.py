@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import attrs
 
-from triolet.model.step import Sampled, SamplerSettings, TokenMask
+from triolet.model.runtime.interface import Sampled, SamplerSettings, TokenMask
 from triolet.scheduler.batch import Ending, Job, Statistics
-from triolet.server.engine.errors import GenerationError
+from triolet.server.common.errors import GenerationError
 
 
 @attrs.frozen

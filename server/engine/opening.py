@@ -6,11 +6,11 @@ from pathlib import Path
 
 import attrs
 
-from triolet.model.defaults import GenerationDefaults, read_defaults
-from triolet.model.membership import Membership
+from triolet.model.checkpoint.generation_config import GenerationDefaults, read_defaults
+from triolet.model.parallel.membership import Membership
 from triolet.server.engine.bridge import OpenRunner
 from triolet.server.engine.options import EngineOptions
-from triolet.server.engine.prompts import PromptEncoder, load_tokenizer
+from triolet.server.text.prompts import PromptEncoder, load_tokenizer
 
 
 @attrs.frozen
@@ -23,8 +23,8 @@ class ModelParts:
 
 def read_model(name: str, options: EngineOptions) -> ModelParts:
     # Here, so that the seconds which torch takes to import are not spent on the event loop.
-    from triolet.model.checkpoint import find_checkpoint
-    from triolet.model.loading import open_runner
+    from triolet.model.checkpoint.locate import find_checkpoint
+    from triolet.model.runtime.loader import open_runner
 
     checkpoint = find_checkpoint(name, options)
     tokenizer = None

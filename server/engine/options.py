@@ -2,8 +2,8 @@
 
 import attrs
 
-from triolet.model.fields import at_least, option, positive
 from triolet.model.options import ModelOptions
+from triolet.model.validators import at_least, option, positive
 
 
 @attrs.frozen(kw_only=True)

@@ -14,8 +14,8 @@ import attrs
 import trio
 
 from triolet.model.errors import LoadError
-from triolet.model.membership import Membership, from_torchrun
 from triolet.model.options import ModelOptions
+from triolet.model.parallel.membership import Membership, from_torchrun
 
 
 @contextmanager
@@ -37,7 +37,7 @@ async def run_ranks(folder: Path, options: ModelOptions, member: Membership) -> 
     """Raises when a rank dies or hangs. Once cancelled, it returns with every child gone."""
     if member.size == 1:
         return
-    from triolet.model.group import keep_pulse
+    from triolet.model.parallel.collectives import keep_pulse
 
     stop = threading.Event()
 
@@ -64,7 +64,7 @@ async def _run_worker(folder: Path, options: ModelOptions, member: Membership) -
     arguments = os.fspath(folder), json.dumps(shared), json.dumps(attrs.asdict(member))
     # A module of ours, so that the caller's __main__ is never run again.
     process = await trio.lowlevel.open_process(
-        [sys.executable, "-P", "-m", "triolet.model.worker", *arguments],
+        [sys.executable, "-P", "-m", "triolet.model.runtime.worker", *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},

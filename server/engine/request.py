@@ -9,16 +9,16 @@ from typing import TypeVar
 import attrs
 import numpy as np
 
-from triolet.model.defaults import GenerationDefaults
-from triolet.model.penalties import logit_bias
-from triolet.model.step import Capacity, SamplerSettings
+from triolet.model.checkpoint.generation_config import GenerationDefaults
+from triolet.model.runtime.interface import Capacity, SamplerSettings
+from triolet.model.runtime.penalties import logit_bias
 from triolet.scheduler.batch import Job
 from triolet.scheduler.hashing import block_digests, root_digest
-from triolet.server.engine.errors import RequestError, invalid
-from triolet.server.engine.prompts import Encoded, Prompt, PromptEncoder, too_long
-from triolet.server.engine.sampling import Sampling
-from triolet.server.engine.template import PLAIN, Layout
-from triolet.server.engine.threads import check_cancelled
+from triolet.server.common.errors import RequestError, invalid
+from triolet.server.common.sampling import Sampling
+from triolet.server.common.threads import check_cancelled
+from triolet.server.text.prompts import Encoded, Prompt, PromptEncoder, too_long
+from triolet.server.text.template import PLAIN, Layout
 
 MAX_CHOICES = 128
 MAX_PROMPT_TOKENS = 2**24  # over all the sequences of a request that has several

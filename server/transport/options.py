@@ -5,7 +5,7 @@ from typing import Any
 
 import attrs
 
-from triolet.model.fields import not_negative, option
+from triolet.model.validators import not_negative, option
 
 
 def _port(_: object, field: "attrs.Attribute[Any]", value: object) -> None:

@@ -107,9 +107,9 @@ async def decode_rate(engine, batch):
 
 async def run_engine(folder):
     from tests.gpu_check.timings import read_bandwidth
-    from triolet.model import sizing
-    from triolet.model.families import describe
-    from triolet.model.shard import Shard
+    from triolet.model.networks.families import describe
+    from triolet.model.networks.shard import Shard
+    from triolet.model.runtime import sizing
 
     shape, bandwidth, began = describe(CONFIG), read_bandwidth(), time.perf_counter()
     weights = 2 * (shape.layer_parameters + shape.vocab_size * shape.hidden_size)

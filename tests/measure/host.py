@@ -16,13 +16,13 @@ import triolet
 from tests.support.fake import open_fake_engine
 from tests.support.oracle import prepare, random_prompts
 from tests.support.processes import TRIOLET, open_child
-from triolet.model.runner import ModelRunner
-from triolet.model.staging import buckets_up_to
-from triolet.model.step import Capacity
-from triolet.model.stepper import Stepper
+from triolet.model.runtime.executor import Stepper
+from triolet.model.runtime.interface import Capacity
+from triolet.model.runtime.runner import ModelRunner
+from triolet.model.runtime.staging import buckets_up_to
 from triolet.scheduler.batch import Job, Limits
 from triolet.scheduler.scheduler import Scheduler
-from triolet.server.api.record import SequenceRecord
+from triolet.server.api.request_log import SequenceRecord
 from triolet.server.cli.process import tune_interpreter
 from triolet.server.engine.bridge import Bridge
 from triolet.server.engine.engine import core_of

@@ -11,9 +11,9 @@ from transformers import AutoTokenizer
 
 from tests.support.oracle import load_reference
 from triolet.kernels.interface import BLOCK_SIZE
-from triolet.model.checkpoint import find_checkpoint
-from triolet.model.loading import open_runner
+from triolet.model.checkpoint.locate import find_checkpoint
 from triolet.model.options import ModelOptions
+from triolet.model.runtime.loader import open_runner
 from triolet.scheduler.batch import Batch, Span
 
 WINDOWS, LENGTH, CHUNK = 8, 512, 64

@@ -10,9 +10,9 @@ from functools import partial
 
 from triolet.kernels.cpu.pool import Pool, Program
 from triolet.kernels.interface import BLOCK_SIZE
-from triolet.model.checkpoint import find_checkpoint
-from triolet.model.loading import open_runner
+from triolet.model.checkpoint.locate import find_checkpoint
 from triolet.model.options import ModelOptions
+from triolet.model.runtime.loader import open_runner
 from triolet.scheduler.batch import Batch, Span
 
 # Sequences, rows of each, and tokens before them.

@@ -26,13 +26,13 @@ from tests.support.oracle import (
 )
 from tests.support.processes import TRIOLET, open_child
 from triolet.kernels.gpu import rowwise
-from triolet.model import devices, selfcheck, staging
-from triolet.model.checkpoint import find_checkpoint
-from triolet.model.loading import open_runner
+from triolet.model.checkpoint.locate import find_checkpoint
+from triolet.model.networks.transformer import Transformer
 from triolet.model.options import ModelOptions
-from triolet.model.penalties import logit_bias
-from triolet.model.step import LogitRow, SamplerSettings, StepOutOfMemory
-from triolet.model.transformer import Transformer
+from triolet.model.runtime import backends, selfcheck, staging
+from triolet.model.runtime.interface import LogitRow, SamplerSettings, StepOutOfMemory
+from triolet.model.runtime.loader import open_runner
+from triolet.model.runtime.penalties import logit_bias
 from triolet.scheduler.batch import PLACEHOLDER, Batch, Span
 
 SCORED = triolet.Sampling(max_tokens=40, seed=1, ignore_eos=True, logprobs=2)
@@ -40,8 +40,8 @@ SCORED = triolet.Sampling(max_tokens=40, seed=1, ignore_eos=True, logprobs=2)
 
 @pytest.fixture
 def padded_and_overlapped(monkeypatch):
-    habits = attrs.evolve(devices.GPU_HABITS, sequences=24, batched_tokens=64)
-    return lambda: monkeypatch.setattr(devices, "CPU_HABITS", habits)
+    habits = attrs.evolve(backends.GPU_HABITS, sequences=24, batched_tokens=64)
+    return lambda: monkeypatch.setattr(backends, "CPU_HABITS", habits)
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen3_moe"])
@@ -108,7 +108,7 @@ def test_models_are_freed_without_the_collector(tiny_model, monkeypatch):
         return model
 
     monkeypatch.setattr(selfcheck, "LENGTHS", (1,))
-    monkeypatch.setattr("triolet.model.loading.Transformer", remembered)
+    monkeypatch.setattr("triolet.model.runtime.loader.Transformer", remembered)
     gc.disable()
     try:
         with open_runner(
@@ -134,16 +134,16 @@ def test_an_old_card_gets_the_torch_kernels_unless_triton_was_named(monkeypatch,
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
     card = torch.device("cuda", 0)
-    backend = devices._on_gpu(ModelOptions(), card, torch.bfloat16)
+    backend = backends._on_gpu(ModelOptions(), card, torch.bfloat16)
     assert (backend.is_triton, backend.habits.pads, backend.kernels.dtype) == (
         False,
         False,
         torch.half,
     )
-    assert devices._on_gpu(ModelOptions(), card, torch.half, True).kernels.dtype == torch.float32
+    assert backends._on_gpu(ModelOptions(), card, torch.half, True).kernels.dtype == torch.float32
     assert "Tesla V100 is older" in caplog.text
     with pytest.raises(triolet.LoadError, match="use --kernels torch"):
-        devices._on_gpu(ModelOptions(kernels="triton"), card, torch.bfloat16)
+        backends._on_gpu(ModelOptions(kernels="triton"), card, torch.bfloat16)
 
 
 @pytest.mark.parametrize("family", ["qwen3_moe", "gemma2", "gpt2"])

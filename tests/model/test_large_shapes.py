@@ -5,10 +5,10 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from triolet.kernels.plain import PlainKernels
-from triolet.model import sizing
-from triolet.model.families import describe
-from triolet.model.reading import ParameterReader
-from triolet.model.shard import Shard
+from triolet.model.checkpoint.parameter_reader import ParameterReader
+from triolet.model.networks.families import describe
+from triolet.model.networks.shard import Shard
+from triolet.model.runtime import sizing
 
 GIB = 2**30
 LARGE = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64}

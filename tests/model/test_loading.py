@@ -13,7 +13,8 @@ import triolet
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.families import edit_config, edit_tensors
 from tests.support.processes import TRIOLET, open_child
-from triolet.model import checkpoint, host
+from triolet.model.checkpoint import locate
+from triolet.model.runtime import machine
 
 NORM = "model.norm.weight"
 
@@ -127,7 +128,7 @@ async def test_what_the_hub_refuses(error, cause, monkeypatch):
     def refuse(*_, **__):
         raise error.__new__(error)
 
-    monkeypatch.setattr(checkpoint, "snapshot_download", refuse)
+    monkeypatch.setattr(locate, "snapshot_download", refuse)
     assert cause in await refusal("some/model")
 
 
@@ -135,24 +136,24 @@ def test_a_cache_that_lacks_only_files_that_nobody_needs(tiny_model, monkeypatch
     def refuse(*_, **__):
         raise huggingface_hub.errors.IncompleteSnapshotError("params.json", str(tiny_model))
 
-    monkeypatch.setattr(checkpoint, "snapshot_download", refuse)
-    assert checkpoint.find_checkpoint("some/model", checkpoint.ModelOptions()).folder == tiny_model
+    monkeypatch.setattr(locate, "snapshot_download", refuse)
+    assert locate.find_checkpoint("some/model", locate.ModelOptions()).folder == tiny_model
 
 
 @pytest.mark.real_model
 def test_a_cached_model_is_found_offline(monkeypatch):
-    online = checkpoint.find_checkpoint(REAL_MODEL, options := checkpoint.ModelOptions())
+    online = locate.find_checkpoint(REAL_MODEL, options := locate.ModelOptions())
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert checkpoint.find_checkpoint(REAL_MODEL, options).folder == online.folder
+    assert locate.find_checkpoint(REAL_MODEL, options).folder == online.folder
 
 
 async def test_memory_decides_the_context_unless_one_was_asked_for(tiny_model, monkeypatch, caplog):
-    monkeypatch.setattr(host, "available_memory", lambda: 300_000)
+    monkeypatch.setattr(machine, "available_memory", lambda: 300_000)
     async with triolet.open_engine(tiny_model) as engine:
         assert engine.max_model_len == 576
     assert "lowered from 2048 to 576" in caplog.text
     assert "lower --max-model-len" in await refusal(tiny_model, max_model_len=2048)
-    monkeypatch.setattr(host, "available_memory", lambda: 1000)
+    monkeypatch.setattr(machine, "available_memory", lambda: 1000)
     assert "the weights need" in await refusal(tiny_model)
 
 
@@ -178,7 +179,7 @@ def test_container_limits_count(version, tmp_path, monkeypatch):
     for name, text in (files | {"proc/meminfo": "MemAvailable: 9 kB"}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    assert (host.available_memory(tmp_path), host.compute_threads(tmp_path)) == (400, 1)
+    assert (machine.available_memory(tmp_path), machine.compute_threads(tmp_path)) == (400, 1)
 
 
 async def test_the_command_ends_with_one_line_and_status_1():

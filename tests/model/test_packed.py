@@ -15,8 +15,8 @@ from tests.support.oracle import (
 )
 from tests.support.packed import AWQ_ORDER, FORMATS, save_packed, words
 from triolet.kernels.plain import dequantize
-from triolet.model.grouping import regroup
-from triolet.model.quantizing import quantize
+from triolet.model.quantization.quantize import quantize
+from triolet.model.quantization.regroup import regroup
 
 
 async def assert_matches(folder, format, lengths=(45, 3), max_tokens=6, **options):

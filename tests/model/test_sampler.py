@@ -10,9 +10,9 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from tests.support.kernel_cases import PLAIN, run_sampling
 from triolet.kernels.cpu.backend import open_cpu_kernels
-from triolet.model.penalties import TokenCounts, logit_bias
-from triolet.model.sampler import plan_sampling
-from triolet.model.step import LogitRow, SamplerSettings
+from triolet.model.runtime.interface import LogitRow, SamplerSettings
+from triolet.model.runtime.penalties import TokenCounts, logit_bias
+from triolet.model.runtime.sampler import plan_sampling
 
 LOGITS = torch.tensor([1.0, 3.0, -2.0, 2.5, 0.0, 2.0])
 

@@ -138,7 +138,8 @@ async def test_a_failure_exits_1_though_nobody_reads_why(pipe):
 def test_an_exit_loses_nothing_that_is_being_read(ending):
     program = f"""
 import sys
-from triolet.server.cli.process import fail, never_wait_for_output
+from triolet.server.cli.process import fail
+from triolet.server.cli.process import never_wait_for_output
 never_wait_for_output()
 sys.stderr.write("line\\n" * 200_000)
 {ending}

@@ -31,7 +31,7 @@ from tests.support.server import open_server
 
 def workers_of(pid=None):
     children = psutil.Process(pid).children()
-    return [child for child in children if "triolet.model.worker" in child.cmdline()]
+    return [child for child in children if "triolet.model.runtime.worker" in child.cmdline()]
 
 
 def is_gone(process):

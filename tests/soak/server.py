@@ -19,7 +19,7 @@ from trio._core import _thread_cache
 import triolet
 from tests.soak.clock import PausableClock
 from tests.support.hosts import count_resources
-from triolet.model import devices
+from triolet.model.runtime import backends
 
 
 class Tally(logging.Handler):
@@ -45,7 +45,7 @@ class Tally(logging.Handler):
 
 async def main(model, loop, stall_timeout, certfile, keyfile, uds):
     if loop == "overlapped":  # the GPU's runner, a step behind, over the CPU's kernels
-        devices.CPU_HABITS = devices.GPU_HABITS
+        backends.CPU_HABITS = backends.GPU_HABITS
     _thread_cache.IDLE_TIMEOUT = 0.5  # idle worker threads would be counted for ten seconds
     tally = Tally()
     logging.getLogger().addHandler(tally)

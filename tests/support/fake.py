@@ -10,13 +10,13 @@ from contextlib import asynccontextmanager, contextmanager
 import trio
 
 from tests.support.tokenizer import EOS, VOCAB_SIZE, byte_tokenizer
-from triolet.model.defaults import GenerationDefaults
-from triolet.model.step import Capacity, Sampled
+from triolet.model.checkpoint.generation_config import GenerationDefaults
+from triolet.model.runtime.interface import Capacity, Sampled
 from triolet.scheduler.batch import FAILED, PLACEHOLDER, Limits
 from triolet.server.engine.core import open_core
 from triolet.server.engine.engine import Engine
 from triolet.server.engine.options import EngineOptions
-from triolet.server.engine.prompts import PromptEncoder
+from triolet.server.text.prompts import PromptEncoder
 
 LETTERS = b"abcdefghijklmnopqrstuvwxyz "
 

@@ -7,11 +7,11 @@ import contextlib
 import threading
 
 from tests.support.fake import FakeRunner, babble
-from triolet.model.defaults import GenerationDefaults
+from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.server.cli.main import main
 from triolet.server.engine import engine
 from triolet.server.engine.opening import ModelParts
-from triolet.server.engine.prompts import PromptEncoder
+from triolet.server.text.prompts import PromptEncoder
 
 DIE, FREEZE = 1, 2
 NEVER_LOADS, OVERLAPPED = "never-loads", "overlapped"

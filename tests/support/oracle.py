@@ -9,8 +9,8 @@ import trio
 
 import triolet
 from tests.support.fake import assert_idle
+from triolet.server.common.output import fold
 from triolet.server.engine.engine import core_of
-from triolet.server.engine.output import fold
 from triolet.server.engine.request import Inputs
 
 TOLERANCE = 0.02

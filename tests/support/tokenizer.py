@@ -4,7 +4,7 @@ from functools import cache
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
-from triolet.server.engine.vocabulary import _BYTE_OF
+from triolet.server.text.vocabulary import _BYTE_OF
 
 EOS, TURN = 256, 257
 VOCAB_SIZE = 320  # the ids past TURN are padding, as in many real models

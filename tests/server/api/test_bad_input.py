@@ -166,7 +166,7 @@ async def test_equivalent_messages_give_the_same_prompt():
 
 async def test_a_huge_prompt_never_reaches_the_tokenizer_or_the_event_loop(monkeypatch):
     async with open_fake_server() as server:
-        monkeypatch.setattr("triolet.server.engine.prompts.encode", None)
+        monkeypatch.setattr("triolet.server.text.prompts.encode", None)
         answer = await server.post(COMPLETIONS, {"prompt": "word " * 2**20})
         assert answer.error["code"] == "context_length_exceeded"
 

@@ -17,13 +17,13 @@ from tests.support.hosts import count_tasks, happens
 from tests.support.oracle import prepare
 from tests.support.server import CHAT, COMPLETIONS, RESPONSES, answer_of, open_fake_server, say
 from tests.support.tokenizer import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
-from triolet.model.sampler import plan_sampling
-from triolet.model.step import LogitRow
+from triolet.model.runtime.interface import LogitRow
+from triolet.model.runtime.sampler import plan_sampling
 from triolet.server.api import encoding, replies, transcripts
-from triolet.server.engine import controls, prompts
 from triolet.server.engine.engine import core_of
-from triolet.server.engine.text import Detokenizer
-from triolet.server.engine.vocabulary import Vocabulary
+from triolet.server.text import control_tokens, prompts
+from triolet.server.text.detokenizer import Detokenizer
+from triolet.server.text.vocabulary import Vocabulary
 
 
 def lines_run(work):
@@ -101,13 +101,13 @@ def test_stop_strings_take_constant_work_for_each_character():
 
 async def test_a_long_message_is_refused_before_it_is_searched_for_control_tokens(monkeypatch):
     async with open_fake_server() as server:
-        monkeypatch.setattr(controls.Controls, "hide", None)
+        monkeypatch.setattr(control_tokens.Controls, "hide", None)
         answer = await server.post(CHAT, {"messages": say("<|" * (MIB // 2))})
         assert answer.error["code"] == "context_length_exceeded"
 
 
 def test_the_search_for_control_tokens_tries_a_shared_prefix_once():
-    pattern = controls._any_of([f"<|reserved_{own}|>" for own in range(256)])
+    pattern = control_tokens._any_of([f"<|reserved_{own}|>" for own in range(256)])
     assert pattern.count("reserved") == 1
 
 

@@ -11,12 +11,12 @@ import trio.testing
 import triolet
 from tests.support.fake import FakeRunner, Gate, assert_idle, babble, open_fake_engine, script
 from tests.support.oracle import complete_together, prepare
-from triolet.model.defaults import GenerationDefaults
+from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.scheduler.batch import FAILED
 from triolet.server.engine.core import open_core
 from triolet.server.engine.engine import core_of
 from triolet.server.engine.options import EngineOptions
-from triolet.server.engine.prompts import PromptEncoder
+from triolet.server.text.prompts import PromptEncoder
 
 ENDLESS = triolet.Sampling(temperature=0)
 SHORT = triolet.Sampling(temperature=0, max_tokens=5)

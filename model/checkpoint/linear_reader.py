@@ -1,0 +1,145 @@
+"""Reads part of one linear layer, however the checkpoint stores it."""
+
+import attrs
+import torch
+from torch import Tensor
+
+from triolet.kernels.interface import Quantized
+from triolet.model.checkpoint.tensors import FLOATS, TensorSource, unknown_tensor
+from triolet.model.errors import LoadError
+from triolet.model.quantization.formats import Format
+from triolet.model.quantization.regroup import regroup
+
+Weight = Tensor | Quantized
+
+# Scales for rounding activations and KV, which stay unrounded here.
+ACTIVATION_SCALES = r"\.((input|output|activation|[qkv]|kv)_(scale|zero_point))$"
+
+_AWQ_NIBBLE_OF = [0, 4, 1, 5, 2, 6, 3, 7]  # for each of a word's eight outputs
+_ALL = slice(None)
+
+
+@attrs.frozen
+class Part:
+    """Some rows and columns of the `[outputs, inputs]` layer called `name`."""
+
+    name: str
+    outputs: int
+    inputs: int
+    rows: range
+    columns: range
+
+
+def cut(span: range) -> slice:
+    return slice(span.start, span.stop)
+
+
+@attrs.frozen
+class LinearReader:
+    source: TensorSource
+    format: Format | None
+    transposed: bool = False
+
+    def bias(self, part: Part, expected: bool) -> Tensor | None:
+        if not expected and not self._has(part, "bias"):
+            return None
+        bias = self.source.read(f"{part.name}.bias", (part.outputs,), (cut(part.rows),))
+        if not expected and bias.any():  # early GPTQ tools gave every layer one of zeros
+            raise unknown_tensor(f"{part.name}.bias")
+        return bias if expected else None
+
+    def weight(self, part: Part) -> Weight:
+        name, shape = f"{part.name}.weight", (part.outputs, part.inputs)
+        if (format := self.format) is not None:
+            if self._has(part, "qweight") and format.method in ("awq", "gptq"):
+                return self._awq_or_gptq(part, format)
+            if self._has(part, "weight_packed"):
+                return self._packed(part, format)
+            if self._has(part, "weight_scale") or self._has(part, "weight_scale_inv"):
+                where = cut(part.rows), cut(part.columns)
+                codes = self.source.read(name, shape, where, (torch.int8, torch.float8_e4m3fn))
+                return self._scaled(part, format, codes)
+        if self.transposed:
+            return self.source.read(name, shape[::-1], (cut(part.columns), cut(part.rows))).T
+        return self.source.read(name, shape, (cut(part.rows), cut(part.columns)))
+
+    def _has(self, part: Part, tensor: str) -> bool:
+        return self.source.shape_of(f"{part.name}.{tensor}") is not None
+
+    def _codes(
+        self,
+        name: str,
+        shape: tuple[int, int],
+        spans: tuple[range, range],
+        axis: int,
+        bits: int = 4,
+    ) -> Tensor:
+        """Unsigned codes from int32 words, each of which holds a run along `axis`, lowest first."""
+        run, wanted = 32 // bits, spans[axis]
+        stored, where = list(shape), list(map(cut, spans))
+        stored[axis] = -(-shape[axis] // run)
+        where[axis] = slice(wanted.start // run, -(-wanted.stop // run))
+        words = self.source.read(name, tuple(stored), tuple(where), (torch.int32,))
+        codes = words.movedim(axis, 1).contiguous().flatten().view(torch.uint8)
+        if bits == 4:
+            codes = torch.stack([codes & 15, codes >> 4], dim=1)
+        codes = codes.view(len(spans[1 - axis]), -1, run)
+        if self.format is not None and self.format.method == "awq":
+            codes = codes[:, :, _AWQ_NIBBLE_OF]
+        return codes.flatten(1).narrow(1, wanted.start % run, len(wanted)).movedim(1, axis)
+
+    def _awq_or_gptq(self, part: Part, format: Format) -> Quantized:
+        """Both store the transpose. AWQ packs along its outputs, and GPTQ along its inputs."""
+        name, group = part.name, format.group or part.inputs
+        groups = -(-part.inputs // group), part.outputs
+        spans, axis = (part.columns, part.rows), int(format.method == "awq")
+        codes = self._codes(f"{name}.qweight", (part.inputs, part.outputs), spans, axis)
+        zeros = self._codes(f"{name}.qzeros", groups, (range(groups[0]), part.rows), 1)
+        scales = self.source.read(f"{name}.scales", groups, (_ALL, cut(part.rows)))
+        group_of = self._group_of(part, "g_idx", group, groups[0])
+        return regroup(codes.T, scales.T, (zeros.T + format.zero_offset) & 15, group_of)
+
+    def _packed(self, part: Part, format: Format) -> Quantized:
+        """compressed-tensors shifts signed codes by half their range, and packs along inputs."""
+        name, shape = f"{part.name}.weight_packed", (part.outputs, part.inputs)
+        self.source.unread.discard(f"{part.name}.weight_shape")
+        bits = 8 if self.source.shape_of(name) == (part.outputs, -(-part.inputs // 4)) else 4
+        codes = self._codes(name, shape, (part.rows, part.columns), 1, bits)
+        return self._scaled(part, format, codes if bits == 4 else (codes ^ 128).view(torch.int8))
+
+    def _scaled(self, part: Part, format: Format, codes: Tensor) -> Quantized:
+        """There is a scale for the whole layer, or for each output, group or block."""
+        suffix = "weight_scale_inv" if self._has(part, "weight_scale_inv") else "weight_scale"
+        name = f"{part.name}.{suffix}"
+        stored = self.source.shape_of(name) or ()
+        bands, groups = (*stored, 1, 1)[:2]
+        band = _size_of(name, part.outputs, bands, format.block_outputs)
+        group = _size_of(name, part.inputs, groups, format.group)
+        scales = self.source.read(name, stored, dtypes=(*FLOATS, torch.float8_e8m0fnu))
+        scales = scales if scales.dtype in FLOATS else scales.float()
+        scales = scales.reshape(bands, groups)[torch.tensor(part.rows) // band]
+        zeros = None
+        if codes.dtype == torch.uint8:
+            zeros = torch.full(scales.shape, 8, dtype=torch.uint8)
+            if self._has(part, "weight_zero_point"):
+                spans = part.rows, range(groups)
+                zeros = self._codes(f"{part.name}.weight_zero_point", (bands, groups), spans, 0)
+        return regroup(codes, scales, zeros, self._group_of(part, "weight_g_idx", group, groups))
+
+    def _group_of(self, part: Part, tensor: str, group: int, groups: int) -> Tensor:
+        if not self._has(part, tensor):
+            return torch.tensor(part.columns) // group
+        name, where = f"{part.name}.{tensor}", (cut(part.columns),)
+        group_of = self.source.read(name, (part.inputs,), where, (torch.int32, torch.int64))
+        if group_of.min() < 0 or group_of.max() >= groups:
+            raise LoadError(f"{name} names a group outside the layer's {groups}")
+        return group_of.long()
+
+
+def _size_of(name: str, total: int, count: int, stated: int | None) -> int:
+    """The size of each of `count` runs that make up `total`."""
+    if stated is not None and -(-total // stated) == count:
+        return stated
+    if not count or total % count:
+        raise LoadError(f"the shape of {name} does not suit its weights or config.json")
+    return total // count

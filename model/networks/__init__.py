@@ -1,0 +1,1 @@
+"""What a model computes: its architecture, its parameters and its forward pass."""

@@ -1,0 +1,54 @@
+"""The table of rotary angles. transformers computes the frequencies of each kind of scaling."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from triolet.model.errors import unsupported
+from triolet.model.networks.architecture import Architecture
+
+_KINDS = ("default", "linear", "dynamic", "yarn", "llama3", "longrope", "proportional")
+
+
+def longest_context(config: Any) -> int:
+    """Many configs add a scaling, and leave max_position_embeddings as it was."""
+    stated, parameters = int(config.max_position_embeddings), config.rope_parameters
+    if parameters.get("rope_type") not in ("linear", "dynamic", "yarn"):
+        return stated
+    original = parameters.get("original_max_position_embeddings") or stated
+    return max(stated, int(original * (parameters["factor"] or 1)))
+
+
+def short_context(shape: Architecture) -> int | None:
+    """The length past which transformers changes every angle of a sequence, if there is one."""
+    parameters = getattr(shape.config, "rope_parameters", None) or {}
+    if parameters.get("rope_type") == "longrope":
+        return int(parameters["original_max_position_embeddings"])
+    is_dynamic = parameters.get("rope_type") == "dynamic"
+    return int(shape.config.max_position_embeddings) if is_dynamic else None
+
+
+def check_rotary(shape: Architecture) -> None:
+    for key in {layer.rotary_key for layer in shape.layers}:
+        rotary_table(shape, key, 1)
+
+
+def rotary_table(shape: Architecture, key: str | None, positions: int) -> Tensor | None:
+    """[positions, rotated width]: cosines, then sines, rounded as transformers rounds them."""
+    if not (width := int(shape.head_size * shape.rotated_share)):
+        return None
+    config: Any = shape.config
+    parameters = config.rope_parameters if key is None else config.rope_parameters[key]
+    if (kind := parameters["rope_type"]) not in _KINDS:
+        raise unsupported("rope_type", kind)
+    if kind == "default":
+        exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
+        frequencies, gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+    else:
+        frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=positions, layer_type=key)
+    if 2 * len(frequencies) != width or width > shape.head_size:
+        raise ValueError(f"{2 * len(frequencies)} rotated elements do not suit the head size")
+    angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
+    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain

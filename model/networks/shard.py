@@ -1,0 +1,57 @@
+"""Which part of a model one rank of a tensor-parallel group holds."""
+
+import attrs
+
+from triolet.model.errors import LoadError
+from triolet.model.networks.architecture import Architecture
+
+
+def _share(total: int, index: int, count: int, unit: int = 1) -> range:
+    units = total // unit
+    return range(units * index // count * unit, units * (index + 1) // count * unit)
+
+
+def _divides(shape: Architecture, ranks: int) -> bool:
+    """A rank holds whole KV heads with their query heads, or a part of one KV head's."""
+    return ranks <= shape.kv_heads or (ranks % shape.kv_heads == 0 and ranks <= shape.heads)
+
+
+def check_ranks(shape: Architecture, ranks: int) -> None:
+    if not _divides(shape, ranks):
+        sizes = ", ".join(str(n) for n in range(1, shape.heads + 1) if _divides(shape, n))
+        raise LoadError(
+            f"--tensor-parallel-size {ranks} does not divide this model's {shape.heads} heads "
+            f"and {shape.kv_heads} KV heads; these sizes do: {sizes}"
+        )
+
+
+@attrs.frozen
+class Shard:
+    shape: Architecture
+    rank: int = 0
+    ranks: int = 1
+
+    @property
+    def kv_heads(self) -> range:
+        total = self.shape.kv_heads
+        if self.ranks <= total:
+            return _share(total, self.rank, self.ranks)
+        return _share(total, self.rank // (self.ranks // total), total)
+
+    @property
+    def heads(self) -> range:
+        group = self.shape.heads // self.shape.kv_heads
+        copies = max(1, self.ranks // self.shape.kv_heads)
+        own = _share(group * len(self.kv_heads), self.rank % copies, copies)
+        first = group * self.kv_heads.start
+        return range(first + own.start, first + own.stop)
+
+    @property
+    def vocabulary(self) -> range:
+        return _share(self.shape.vocab_size, self.rank, self.ranks)
+
+    def inner(self, size: int) -> range:
+        """Cut between groups of quantized weights, where that leaves the shares about even."""
+        units = (unit for unit in (128, 32) if size % unit == 0)
+        even = (u for u in units if size % (u * self.ranks) == 0 or size // u >= 8 * self.ranks)
+        return _share(size, self.rank, self.ranks, next(even, 1))

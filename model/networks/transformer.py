@@ -1,0 +1,160 @@
+"""The forward pass over a ragged batch. It only calls kernels, so any back end can replay it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triolet.kernels.interface import Kernels, Layout, Norm, Routing
+from triolet.model.networks.parameters import Layer, Matrix, Mlp, Parameters, Projection, width_of
+from triolet.model.networks.shard import Shard
+from triolet.model.parallel.collectives import Group
+
+
+class Transformer:
+    def __init__(
+        self,
+        shard: Shard,
+        parameters: Parameters,
+        kernels: Kernels[Any, Any],
+        max_rows: int,
+        max_logit_rows: int,
+        group: Group | None = None,
+    ) -> None:
+        self.shape = shape = shard.shape
+        self.parameters = parameters
+        self.kernels = kernels
+        self.group = group
+        self._shard = shard
+        self._max_rows = max_rows
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+        size = max_logit_rows, shape.vocab_size
+        self.logits = torch.empty(size, dtype=torch.float32, device=kernels.device)
+
+    def new_caches(self, blocks: int, dtype: torch.dtype) -> list[Any]:
+        layers = self.parameters.layers
+        return [self.kernels.new_cache(blocks, layer.attention, dtype) for layer in layers]
+
+    def forward(self, tokens: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
+        """Write each row's K and V to the caches, and keep its last hidden state."""
+        kernels, parameters, size = self.kernels, self.parameters, self.shape.hidden_size
+        residual = self._buffer("residual", len(tokens), size)
+        hidden = self._buffer("hidden", len(tokens), size)
+        # Each norm also adds the branch before it to the residual.
+        norms = [*(layer.attention_norm for layer in parameters.layers), parameters.final_norm]
+
+        self._embed(residual, tokens)
+        if parameters.positions is None:
+            kernels.norm(hidden, residual, norms[0])
+        else:
+            kernels.embed(hidden, parameters.positions, layout.positions)
+            kernels.norm(hidden, hidden, norms[0], residual)
+        for layer, cache, next_norm in zip(parameters.layers, caches, norms[1:], strict=True):
+            self._attention(hidden, layer, layout, cache)
+            self._end_branch(hidden, layer.attention_out_norm)
+            kernels.norm(hidden, hidden, layer.mlp_norm, residual)
+
+            (self._mlp if layer.mlp.router is None else self._experts)(hidden, layer.mlp)
+            self._end_branch(hidden, layer.mlp_out_norm)
+            kernels.norm(hidden, hidden, next_norm, residual)
+
+    def project(self, rows: Tensor) -> None:
+        """Fill the first rows of `logits`, from these rows of the latest `forward`."""
+        kernels, size, own = self.kernels, self.shape.hidden_size, self._shard.vocabulary
+        chosen, logits = self._buffer("chosen", len(rows), size), self.logits[: len(rows)]
+        kernels.gather(chosen, self._buffer("hidden", self._max_rows, size), rows)
+        kernels.matmul(logits[:, own.start : own.stop], chosen, self.parameters.head)
+        if self.group is not None:
+            shares = [Shard(self.shape, r, self.group.size) for r in range(self.group.size)]
+            kernels.call(partial(self.group.join, logits, [share.vocabulary for share in shares]))
+        if self.shape.logit_soft_cap:
+            kernels.soft_cap(logits, self.shape.logit_soft_cap)
+
+    def _embed(self, out: Tensor, tokens: Tensor) -> None:
+        table, scale, own = (
+            self.parameters.embedding,
+            self.shape.embedding_scale,
+            self._shard.vocabulary,
+        )
+        if self.group is None:
+            return self.kernels.embed(out, table, tokens, scale)
+        local = self._buffer("local tokens", len(tokens), 1, torch.int32)[:, 0]
+
+        def localise() -> None:
+            local.copy_((tokens - own.start).clamp_(0, len(own) - 1))
+
+        def drop_foreign() -> None:
+            out.masked_fill_((local + own.start != tokens)[:, None], 0)
+
+        self.kernels.call(localise)
+        self.kernels.embed(out, table, local, scale)
+        self.kernels.call(drop_foreign)
+        self._end_branch(out, None)
+
+    def _attention(self, hidden: Tensor, layer: Layer, layout: Layout, cache: Any) -> None:
+        kernels, attention, rows = self.kernels, layer.attention, len(hidden)
+        qkv = self._buffer("qkv", rows, width_of(layer.qkv))
+        attended = self._buffer("attended", rows, attention.heads * attention.head_size)
+        _apply(kernels.matmul, qkv, hidden, layer.qkv)
+        kernels.rotate_and_store(qkv, attention, layout, cache)
+        kernels.attend(attended, qkv, attention, layout, cache)
+        _apply(kernels.matmul, hidden, attended, layer.attention_out)
+
+    def _mlp(self, hidden: Tensor, mlp: Mlp) -> None:
+        kernels, rows, width = self.kernels, len(hidden), width_of(mlp.gate_up)
+        gate_up = self._buffer("gate and up", rows, width)
+        activated = self._buffer("activated", rows, width // (1 + self.shape.gated))
+        _apply(kernels.matmul, gate_up, hidden, mlp.gate_up)
+        kernels.activate(activated, gate_up, self.shape.activation)
+        _apply(kernels.matmul, hidden, activated, mlp.down)
+
+    def _experts(self, hidden: Tensor, mlp: Mlp) -> None:
+        kernels, experts, rows = self.kernels, self.shape.experts, len(hidden)
+        assert experts is not None
+        chosen, width = experts.chosen, width_of(mlp.gate_up)
+
+        def of_pairs(name: str, each: int) -> Tensor:
+            return self._buffer(name, rows, chosen * each).view(rows * chosen, each)
+
+        scores = self._buffer("scores", rows, experts.count, torch.float32)
+        routing = Routing(
+            experts=self._buffer("experts", rows, chosen, torch.int32),
+            weights=self._buffer("weights", rows, chosen, torch.float32),
+            pairs=self._buffer("pairs", rows, chosen, torch.int32).flatten(),
+            starts=self._buffer("starts", 1, experts.count + 1, torch.int32)[0],
+        )
+        gate_up, activated = of_pairs("gate and up", width), of_pairs("activated", width // 2)
+        outputs = of_pairs("outputs", self.shape.hidden_size)
+        multiply = partial(kernels.expert_matmul, routing=routing)
+
+        kernels.matmul(scores, hidden, mlp.router)
+        kernels.route(routing, scores, experts.renormalise)
+        _apply(multiply, gate_up, hidden, mlp.gate_up)
+        kernels.activate(activated, gate_up, self.shape.activation)
+        _apply(multiply, outputs, activated, mlp.down)
+        kernels.combine(hidden, outputs, routing)
+
+    def _end_branch(self, hidden: Tensor, norm: Norm | None) -> None:
+        if self.group is not None:
+            self.kernels.call(partial(self.group.add_up, hidden))
+        if norm is not None:
+            self.kernels.norm(hidden, hidden, norm)
+
+    def _buffer(self, name: str, rows: int, width: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Made at its full height by the first step, and at the same address ever after."""
+        if (whole := self._buffers.get((name, width))) is None:
+            kind, device = dtype or self.kernels.dtype, self.kernels.device
+            whole = torch.zeros(self._max_rows, width, dtype=kind, device=device)
+            self._buffers[name, width] = whole
+        return whole[:rows]
+
+
+def _apply(
+    multiply: Callable[[Tensor, Tensor, Matrix], None], out: Tensor, x: Tensor, parts: Projection
+) -> None:
+    start = 0
+    for matrix, outputs in parts:
+        multiply(out if len(parts) == 1 else out[:, start : start + outputs], x, matrix)
+        start += outputs

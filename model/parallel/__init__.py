@@ -1,0 +1,1 @@
+"""Tensor parallelism: how the ranks meet, and their collectives."""

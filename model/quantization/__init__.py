@@ -1,0 +1,1 @@
+"""Quantized weights: the formats that checkpoints have, and quantizing at load."""

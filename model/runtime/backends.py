@@ -1,0 +1,159 @@
+"""Chooses the device and the kernel back end, and says how steps are best run on them."""
+
+import logging
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import attrs
+import torch
+
+from triolet.kernels.interface import Kernels
+from triolet.kernels.plain import PlainKernels
+from triolet.model.errors import LoadError, one_line
+from triolet.model.networks.architecture import Architecture
+from triolet.model.options import ModelOptions, Speculation
+from triolet.model.parallel.membership import Membership
+from triolet.model.runtime import machine
+
+logger = logging.getLogger("triolet.model")
+
+OLDEST_FOR_TRITON = (8, 0)
+
+
+@attrs.frozen(kw_only=True)
+class Habits:
+    sequences: int
+    batched_tokens: int
+    step_seconds: float | None
+    speculative: Speculation
+    draft_rows: int  # up to about here, a step's time is that of reading the weights
+    overlaps: bool
+    pads: bool  # decode steps are padded to a few sizes, and only those are replayed
+
+
+CPU_HABITS = Habits(
+    sequences=64,
+    batched_tokens=512,
+    step_seconds=0.15,
+    speculative="ngram",
+    draft_rows=12,
+    overlaps=False,
+    pads=False,
+)
+GPU_HABITS = Habits(
+    sequences=256,
+    batched_tokens=8192,
+    step_seconds=None,
+    speculative="off",
+    draft_rows=128,
+    overlaps=True,
+    pads=True,
+)
+
+
+@attrs.frozen
+class Backend:
+    kernels: Kernels[Any, Any]
+    habits: Habits
+    is_triton: bool = False
+    drop_captures: Callable[[], None] = lambda: None
+
+
+def choose_device(options: ModelOptions, member: Membership) -> torch.device:
+    if not (asked := re.fullmatch(r"auto|cpu|cuda(?::(\d+))?", options.device)):
+        raise LoadError(f"--device {options.device} is none of auto, cpu, cuda and cuda:N")
+    wants_cpu = options.kernels == "cpu" or not torch.cuda.is_available()
+    if options.device == "cpu" or (options.device == "auto" and wants_cpu):
+        return torch.device("cpu")
+    if options.kernels == "cpu":
+        raise LoadError(f"--kernels cpu cannot run on --device {options.device}")
+    first, count = int(asked[1] or 0), torch.cuda.device_count()
+    if first + member.local_size > count:
+        needed = f"GPUs {first} to {first + member.local_size - 1}"
+        raise LoadError(f"this needs {needed}, and torch {torch.__version__} sees {count}")
+    return torch.device("cuda", first + member.local_rank)
+
+
+@contextmanager
+def open_backend(
+    options: ModelOptions, member: Membership, shape: Architecture, stored: torch.dtype
+) -> Iterator[Backend]:
+    """A back end that was asked for by name runs, or this raises."""
+    device = choose_device(options, member)
+    if device.type == "cuda":
+        try:
+            with torch.cuda.device(device):
+                yield _on_gpu(options, device, stored, shape.overflows_float16)
+        finally:
+            torch.cuda.empty_cache()
+        return
+    if options.kernels == "triton":
+        if options.dtype == "bfloat16":
+            raise LoadError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32")
+        dtype = torch.float16 if options.dtype == "float16" else torch.float32
+        yield _triton(options, device, dtype)
+        return
+    if options.kernels != "torch":
+        from triolet.kernels.cpu.backend import open_cpu_kernels
+        from triolet.kernels.cpu.target import TARGET
+
+        if TARGET.supported:
+            with open_cpu_kernels(
+                max(1, machine.compute_threads() // member.local_size)
+            ) as kernels:
+                yield Backend(kernels, CPU_HABITS)
+            return
+        if options.kernels == "cpu":
+            raise LoadError("--kernels cpu needs AVX2, FMA and F16C, which this processor lacks")
+        logger.warning("This processor lacks AVX2, so the slower torch kernels are used.")
+    _refuse_deterministic(options)
+    yield Backend(PlainKernels(device, torch.float32), attrs.evolve(CPU_HABITS, speculative="off"))
+
+
+def _on_gpu(
+    options: ModelOptions,
+    device: torch.device,
+    stored: torch.dtype,
+    overflows_float16: bool = False,
+) -> Backend:
+    name = torch.cuda.get_device_name(device)
+    is_old = torch.cuda.get_device_capability(device) < OLDEST_FOR_TRITON
+    if overflows_float16 and options.dtype == "float16":
+        raise LoadError("this model's activations overflow float16; use --dtype auto")
+    if overflows_float16 and options.dtype == "auto":
+        dtype = torch.float32 if is_old else torch.bfloat16
+    elif options.dtype == "auto":
+        dtype = torch.float16 if is_old or stored == torch.float16 else torch.bfloat16
+    elif is_old and options.dtype == "bfloat16":
+        raise LoadError(f"{name} has no bfloat16; use --dtype float16")
+    else:
+        dtype = getattr(torch, options.dtype)
+    too_old = f"{name} is older than the Triton kernels support (compute capability 8.0)"
+    if is_old and options.kernels == "triton":
+        raise LoadError(f"{too_old}; use --kernels torch")
+    if not is_old and options.kernels != "torch":
+        return _triton(options, device, dtype)
+    if options.kernels == "auto":
+        logger.warning("%s, so the slower torch kernels are used.", too_old)
+    _refuse_deterministic(options)
+    return Backend(PlainKernels(device, dtype), attrs.evolve(GPU_HABITS, pads=False))
+
+
+def _triton(options: ModelOptions, device: torch.device, dtype: torch.dtype) -> Backend:
+    try:
+        from triolet.kernels.gpu.backend import INTERPRETED, TritonKernels
+    except ImportError as error:
+        cause = f"Triton cannot be imported ({one_line(error)}); --kernels torch does without it"
+        raise LoadError(cause) from error
+    if device.type == "cpu" and not INTERPRETED:
+        raise LoadError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to run on a CPU")
+    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    kernels = TritonKernels(device, dtype, options.deterministic, is_hopper)
+    return Backend(kernels, GPU_HABITS, is_triton=True, drop_captures=kernels.drop_graphs)
+
+
+def _refuse_deterministic(options: ModelOptions) -> None:
+    if options.deterministic:
+        raise LoadError("--deterministic needs the cpu or triton kernels; torch's vary by batch")

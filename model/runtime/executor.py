@@ -1,0 +1,65 @@
+"""Runs a step whose inputs are on the device. Every rank has one, and it knows no sequences."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from triolet.kernels.interface import Layout
+from triolet.model.networks.transformer import Transformer
+from triolet.model.runtime.interface import Capacity
+from triolet.model.runtime.staging import StepShape, most_words, sections_of, spans_of
+
+KEPT_CAPTURES = 128  # a CPU meets hundreds of sizes, and captures one in milliseconds
+
+Call = Callable[[], None]
+
+
+class Stepper:
+    """Nothing here refers back to it, so a device's memory is freed without waiting for the GC."""
+
+    def __init__(self, model: Transformer, caches: Sequence[Any], capacity: Capacity) -> None:
+        self.model = model
+        self.capacity = capacity
+        device = model.kernels.device
+        self.inputs = torch.zeros(most_words(capacity), dtype=torch.int32, device=device)
+        self._caches = caches
+        self._replays: dict[tuple[int, ...], Call] = {}  # the least lately used first
+        self._most_replays = KEPT_CAPTURES + capacity.limits.max_num_seqs // 8  # every bucket's
+
+    def run(self, shape: StepShape) -> None:
+        if self.model.group is not None:
+            self.model.group.share(self.inputs[: shape.words])
+        self._call(shape.replayed, self._forward, shape.rows, shape.decoding)
+        if shape.logit_rows:
+            self._call(shape.replayed, self._projection, shape.logit_rows)
+
+    def tokens(self, rows: int) -> Tensor:
+        return self.inputs.narrow(0, sections_of(self.capacity, rows).tokens, rows)
+
+    def _call(self, replayed: bool, build: Callable[..., Call], *size: int) -> None:
+        if not replayed:
+            return build(*size)()
+        replay = self._replays.pop(size, None) or self.model.kernels.capture(build(*size))
+        if len(self._replays) >= self._most_replays:
+            del self._replays[next(iter(self._replays))]
+        self._replays[size] = replay
+        replay()
+
+    def _forward(self, rows: int, decoding: bool) -> Call:
+        at, section = sections_of(self.capacity, rows), partial(self.inputs.narrow, 0)
+        layout = Layout(
+            positions=section(at.positions, rows),
+            slots=section(at.slots, rows),
+            table_starts=section(at.table_starts, rows),
+            tables=self.inputs[at.tables :],
+            span_starts=section(at.span_starts, spans_of(self.capacity, rows) + 1),
+            decoding=decoding,
+            max_length=self.capacity.max_model_len,
+        )
+        return partial(self.model.forward, self.tokens(rows), layout, self._caches)
+
+    def _projection(self, rows: int) -> Call:
+        return partial(self.model.project, self.inputs[:rows])

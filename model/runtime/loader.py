@@ -1,0 +1,236 @@
+"""From a checkpoint and options to a runner that is ready for its first step.
+
+Every rank of a group runs all of this, trial steps included, so their collectives pair up.
+"""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
+from typing import Any
+
+import attrs
+import torch
+
+from triolet.kernels.interface import BLOCK_SIZE, Kernels
+from triolet.kernels.plain import PlainKernels
+from triolet.model.checkpoint.locate import Checkpoint
+from triolet.model.checkpoint.parameter_reader import ParameterReader
+from triolet.model.checkpoint.tensors import DummyTensors, StoredTensors, TensorSource
+from triolet.model.errors import LoadError, one_line
+from triolet.model.networks.shard import Shard
+from triolet.model.networks.transformer import Transformer
+from triolet.model.options import ModelOptions
+from triolet.model.parallel.collectives import Group
+from triolet.model.parallel.membership import Membership
+from triolet.model.runtime import machine, selfcheck, sizing, warmup
+from triolet.model.runtime.backends import Backend, open_backend
+from triolet.model.runtime.executor import Stepper
+from triolet.model.runtime.interface import Capacity, StepOutOfMemory
+from triolet.model.runtime.runner import ModelRunner
+from triolet.model.runtime.staging import buckets_up_to
+from triolet.scheduler.batch import Limits
+
+logger = logging.getLogger("triolet.model")
+
+FEWEST_LOGIT_ROWS = 64  # so that scoring a prompt is not slowed by a small --max-num-seqs
+ALONE = Membership()
+
+
+@contextmanager
+def open_runner(
+    checkpoint: Checkpoint,
+    options: ModelOptions,
+    check_stop: Callable[[], None],
+    member: Membership = ALONE,
+) -> Iterator[ModelRunner]:
+    source = _open_source(checkpoint, options)
+    with ExitStack() as stack:
+        backend = stack.enter_context(
+            open_backend(options, member, checkpoint.architecture, source.dtype)
+        )
+        device, group = backend.kernels.device, None
+        if member.size > 1:
+            in_order = options.deterministic or device.type == "cpu"
+            group = stack.enter_context(closing(Group(member, device, in_order, check_stop)))
+        stack.callback(backend.drop_captures)  # NCCL cannot close while a graph holds a collective
+        shard = Shard(checkpoint.architecture, member.rank, member.size)
+        try:
+            runner = _Loader(shard, source, options, backend, member, group, check_stop).load()
+        except (torch.OutOfMemoryError, StepOutOfMemory) as error:
+            cause = one_line(error.__cause__ or error)[:120]
+            advice = "lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
+            raise LoadError(f"too little GPU memory ({cause}); {advice}") from error
+        stack.callback(runner.close)
+        machine.return_freed_memory()
+        if group is not None and member.rank == 0:
+            runner.announce = group.announce
+        yield runner
+        if runner.announce is not None and group is not None:
+            group.announce(None)
+
+
+def _open_source(checkpoint: Checkpoint, options: ModelOptions) -> TensorSource:
+    if options.load_format == "dummy":
+        named = checkpoint.architecture.config.dtype
+        return DummyTensors(named if isinstance(named, torch.dtype) else torch.bfloat16)
+    return StoredTensors(checkpoint.folder)
+
+
+@attrs.frozen
+class _Loader:
+    shard: Shard
+    source: TensorSource
+    options: ModelOptions
+    backend: Backend
+    member: Membership
+    group: Group | None
+    check_stop: Callable[[], None]
+
+    def load(self) -> ModelRunner:
+        kernels, habits = self.backend.kernels, self.backend.habits
+        on_gpu, capacity = kernels.device.type == "cuda", self._trial_capacity()
+        torch.cuda.empty_cache()  # what torch holds spare would pass for another program's
+        free_before = self._free_memory()
+        weights = self._check_weights_fit(free_before)
+        if self.backend.is_triton:
+            self.check_kernels(capacity)
+        parameters = self._reader(kernels, capacity).read_all(self.check_stop)
+        rows, logit_rows = capacity.max_num_batched_tokens, capacity.limits.max_logit_rows
+        model = Transformer(self.shard, parameters, kernels, rows, logit_rows, self.group)
+        kv_dtype = self._kv_dtype(model)
+        if on_gpu:
+            torch.cuda.empty_cache()  # torch keeps all that it takes from here on: the peak
+            warmup.run_largest_step(self._runner(model, capacity, kv_dtype, buckets=()))
+        capacity = self._with_pool(capacity, kv_dtype, free_before, weights)
+        buckets = None
+        if habits.pads:
+            sequences = capacity.limits.max_num_seqs
+            buckets = () if self.options.enforce_eager else buckets_up_to(sequences)
+        runner = self._runner(model, capacity, kv_dtype, buckets)
+        warmup.warm_up(runner, buckets if on_gpu else None, self.check_stop)
+        if buckets:
+            selfcheck.check_replay(runner)
+        return runner
+
+    def check_kernels(self, capacity: Capacity) -> None:
+        """One layer of each kind, with its real weights, before the rest take the memory."""
+        layers = self.shard.shape.layers
+        kinds = {attrs.evolve(layer, scale=1): index for index, layer in enumerate(layers)}
+        kernels: Any = selfcheck.Shadowed(self.backend.kernels)
+        unread = set(self.source.unread)
+        parameters = self._reader(kernels, capacity).read(sorted(kinds.values()), self.check_stop)
+        self.source.unread.update(unread)
+        sizes = selfcheck.ROWS, len(selfcheck.LENGTHS)
+        model = Transformer(self.shard, parameters, kernels, *sizes, self.group)
+        runner = self._runner(model, capacity, kernels.dtype, buckets=())
+        try:
+            for batch in selfcheck.trial_batches(capacity):
+                runner.forward(batch)
+        except (LoadError, StepOutOfMemory):
+            raise
+        except Exception as error:  # Triton needs a C compiler, and a driver that is new enough
+            cause = f"the Triton kernels cannot run here: {one_line(error)[:300]}"
+            raise LoadError(f"{cause}; --kernels torch avoids them") from error
+
+    def _trial_capacity(self) -> Capacity:
+        """All but the size of the pool."""
+        options, habits = self.options, self.backend.habits
+        sequences = options.max_num_seqs or habits.sequences
+        rows = options.max_num_batched_tokens or max(habits.batched_tokens, sequences)
+        sequences = min(sequences, rows)  # each running sequence has a row in every step
+        drafts = habits.draft_rows if (options.speculative or habits.speculative) == "ngram" else 0
+        logit_rows = max(sequences, FEWEST_LOGIT_ROWS)
+        attention = self.shard.shape.attention_cost
+        return Capacity(
+            limits=Limits(selfcheck.BLOCKS, BLOCK_SIZE, sequences, logit_rows, drafts, attention),
+            vocab_size=self.shard.shape.vocab_size,
+            max_model_len=sizing.wanted_context(self.shard.shape, options),
+            max_num_batched_tokens=rows,
+            # A draft follows the latest token, which an overlapped step does not yet know.
+            overlaps=habits.overlaps and not drafts,
+            step_seconds=habits.step_seconds,
+        )
+
+    def _free_memory(self) -> int:
+        if (device := self.backend.kernels.device).type == "cuda":
+            return torch.cuda.mem_get_info(device)[0]
+        return machine.available_memory() // self.member.local_size
+
+    def _weight_dtype(self) -> torch.dtype | None:
+        # CPU arithmetic is float32 anyway, so widening stored weights would only slow reading them.
+        name = self.options.dtype
+        return None if name in ("auto", "float32") else getattr(torch, name)
+
+    def _check_weights_fit(self, available: int) -> int:
+        shape, kernels, quantization = (
+            self.shard.shape,
+            self.backend.kernels,
+            self.options.quantization,
+        )
+        if shape.format is not None and quantization is not None:
+            raise LoadError(f"--quantization cannot apply: the weights are {shape.format.method}")
+        if shape.format is not None and shape.format.quantizes_activations:
+            logger.info("Activations and KV stay unrounded; only the weights are quantized.")
+        if self.backend.is_triton:
+            needed = sizing.weight_bytes(shape, kernels.dtype.itemsize, quantization)
+        elif isinstance(kernels, PlainKernels):  # it holds every weight as a float
+            needed = (shape.layer_parameters + shape.table_parameters) * kernels.dtype.itemsize
+        else:
+            stored = self._weight_dtype() or self.source.dtype
+            needed = sizing.weight_bytes(shape, stored.itemsize, quantization)
+        if (needed := needed // self.member.size) > available:
+            raise LoadError(
+                f"too little memory: the weights need {sizing.in_gib(needed)} "
+                f"and {sizing.in_gib(available)} is available"
+            )
+        return needed
+
+    def _reader(self, kernels: Kernels[Any, Any], capacity: Capacity) -> ParameterReader:
+        conversion = self._weight_dtype(), self.options.quantization
+        return ParameterReader(
+            self.shard, self.source, kernels, capacity.max_model_len, *conversion
+        )
+
+    def _kv_dtype(self, model: Transformer) -> torch.dtype:
+        if self.backend.is_triton or model.kernels.device.type == "cuda":
+            return model.kernels.dtype
+        fits_half = model.parameters.kv_bound < torch.finfo(torch.float16).max
+        return torch.float16 if fits_half and self.options.dtype != "float32" else torch.float32
+
+    def _with_pool(
+        self, capacity: Capacity, kv_dtype: torch.dtype, free_before: int, weights: int
+    ) -> Capacity:
+        options, context, device = self.options, capacity.max_model_len, self.backend.kernels.device
+        each, available = (
+            sizing.token_bytes(self.shard, kv_dtype.itemsize),
+            self._free_memory(),
+        )
+        if device.type == "cuda":
+            total, share = torch.cuda.mem_get_info(device)[1], options.gpu_memory_utilization
+            default = sizing.default_gpu_pool(total, free_before, available, share)
+            available = default if options.kv_cache_tokens is None else available
+        else:
+            useful = capacity.limits.max_num_seqs * -(-context // BLOCK_SIZE) * BLOCK_SIZE * each
+            default = min(useful, sizing.default_cpu_pool(available, context * each))
+        if self.group is not None:
+            default, available = (self.group.least(n // each) * each for n in (default, available))
+        blocks, context = sizing.fit_pool(options, context, each, default, available)
+        logger.info(
+            "Weights take %s. The KV pool holds %d tokens in %s; the context is %d.",
+            sizing.in_gib(weights),
+            blocks * BLOCK_SIZE,
+            sizing.in_gib(blocks * BLOCK_SIZE * each),
+            context,
+        )
+        limits = attrs.evolve(capacity.limits, num_blocks=blocks)
+        return attrs.evolve(capacity, limits=limits, max_model_len=context)
+
+    def _runner(
+        self,
+        model: Transformer,
+        capacity: Capacity,
+        kv_dtype: torch.dtype,
+        buckets: tuple[int, ...] | None,
+    ) -> ModelRunner:
+        caches = model.new_caches(capacity.limits.num_blocks + 1, kv_dtype)  # and the null block
+        return ModelRunner(Stepper(model, caches, capacity), buckets)

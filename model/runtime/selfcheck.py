@@ -1,0 +1,104 @@
+"""Checks a GPU's kernels against plain torch, and replays against eager steps, at start-up."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import attrs
+import torch
+from torch import Tensor
+
+from triolet.kernels.interface import BLOCK_SIZE, Kernels, Routing
+from triolet.kernels.plain import PlainKernels
+from triolet.model.errors import LoadError
+from triolet.model.runtime.interface import Capacity
+from triolet.model.runtime.runner import ModelRunner
+from triolet.scheduler.batch import Batch, Span
+
+# Of a row's length. The two back ends round at different points; a fault is off by far more.
+TOLERANCE = {torch.bfloat16: 0.04, torch.float16: 0.01, torch.float32: 0.001}
+LENGTHS = (150, 17, 1)
+BLOCKS = 16  # enough for those
+ROWS = sum(LENGTHS)
+
+
+def _error(ours: Tensor, expected: Tensor) -> float:
+    ours, expected = ours.float(), expected.float()
+    return float(((ours - expected).norm(dim=-1) / expected.norm(dim=-1).clamp(min=1e-6)).max())
+
+
+@attrs.frozen
+class _Both:
+    ours: Any
+    plain: Any
+
+
+class Shadowed:
+    """Kernels whose every call is repeated in plain torch, on copies of the same inputs."""
+
+    def __init__(self, kernels: Kernels[Any, Any]) -> None:
+        self.device, self.dtype, self.call = kernels.device, kernels.dtype, kernels.call
+        self._ours, self._plain = kernels, PlainKernels(kernels.device, kernels.dtype)
+
+    def capture(self, step: Callable[[], None]) -> Callable[[], None]:
+        return step
+
+    def __getattr__(self, operation: str) -> Callable[..., _Both]:
+        return partial(self._run, operation)
+
+    def _run(self, operation: str, *given: Any, **named: Any) -> _Both:
+        arguments = [*given, *named.values()]
+        copy_of = {id(argument): _for_plain(argument) for argument in arguments}
+        copies = [copy_of[id(argument)] for argument in arguments]  # an output may be an input
+        plain = getattr(self._plain, operation)(*copies)
+        ours = getattr(self._ours, operation)(
+            *(each.ours if isinstance(each, _Both) else each for each in arguments)
+        )
+        if ours is None:  # it wrote into its arguments
+            for result, expected in zip(arguments, copies, strict=True):
+                if not isinstance(result, Tensor) or not result.is_floating_point():
+                    continue
+                if not (error := _error(result, expected)) <= TOLERANCE[self.dtype]:
+                    raise LoadError(
+                        f"the Triton kernel {operation} differs from torch by {error:.1%} at shape "
+                        f"{tuple(result.shape)} in {self.dtype}; --kernels torch avoids it"
+                    )
+        return _Both(ours, plain)
+
+
+def _for_plain(argument: Any) -> Any:
+    if isinstance(argument, Routing):
+        return Routing(**{name: t.clone() for name, t in attrs.asdict(argument).items()})
+    if isinstance(argument, _Both):
+        return argument.plain
+    return argument.clone() if isinstance(argument, Tensor) else argument
+
+
+def trial_batches(capacity: Capacity) -> tuple[Batch, Batch]:
+    """A ragged prefill over scattered blocks, and the decode step after it, within any limits."""
+    limits, rows = capacity.limits, capacity.max_num_batched_tokens
+    free, prefill, decode = list(range(min(BLOCKS, limits.num_blocks))), [], []
+    for key, wanted in enumerate(LENGTHS[: limits.max_num_seqs]):
+        length = min(wanted, rows, capacity.max_model_len - 1, len(free) * BLOCK_SIZE - 1)
+        if length > 0:
+            blocks = tuple(free.pop() for _ in range(length // BLOCK_SIZE + 1))
+            *tokens, last = ((at * 7919 + key) % capacity.vocab_size for at in range(length + 1))
+            prefill.append(Span(key, 0, tuple(tokens), blocks, 1))
+            decode.append(Span(key, length, (last,), blocks, 1))
+            rows -= length
+    return Batch(0, tuple(prefill)), Batch(0, tuple(decode))
+
+
+def check_replay(replaying: ModelRunner) -> None:
+    model, eager = replaying.stepper.model, ModelRunner(replaying.stepper, buckets=())
+    prefill, decode = trial_batches(replaying.capacity)
+    logits = model.logits[: len(decode.spans)]
+    eager.forward(prefill)
+    eager.forward(decode)
+    expected = logits.clone()
+    logits.fill_(torch.nan)
+    replaying.forward(decode)
+    # Padding changes which matmul runs, and every later layer adds to that difference.
+    if not (error := _error(logits, expected)) <= 5 * TOLERANCE[model.kernels.dtype]:
+        cause = f"a CUDA graph differs from the same step run eagerly by {error:.1%}"
+        raise LoadError(f"{cause}; --enforce-eager avoids it")

@@ -1,0 +1,1 @@
+"""A module for each wire format. Each parses a request's body and serializes its reply."""

@@ -1,0 +1,98 @@
+"""The one request that every dialect reads into, and how each words the one stream of chunks."""
+
+import secrets
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from triolet.server.api.dialects.fields import JsonObject, Refused, refuse
+from triolet.server.api.encoding import Text, to_json
+from triolet.server.api.failures import Failure
+from triolet.server.common.errors import invalid
+from triolet.server.common.output import Chunk
+from triolet.server.engine.core import Core
+from triolet.server.engine.request import Inputs, Request
+
+
+def named_event(name: str, /, **fields: Any) -> str:
+    return f"event: {name}\ndata: {to_json({'type': name, **fields})}\n\n"
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+class Endpoint(ABC):
+    """One request to a route that takes JSON. Its errors have OpenAI's shape, unless overridden."""
+
+    body_type: ClassVar[type]
+    refused: ClassVar[Mapping[str, Refused]] = {}
+    id_prefix: ClassVar[str] = "req-"
+
+    def __init__(self, core: Core, request_id: str) -> None:
+        self.core = core
+        self.id = request_id
+        self.created = int(time.time())
+        self.spellings: dict[str, str] = {}  # the client's name for a field, by the engine's
+
+    def check(self, body: JsonObject) -> None:
+        if (model := body.get("model")) is not None and not isinstance(model, str):
+            raise invalid("model", "must be a string")
+        if model:
+            check_model(model, self.core)
+        refuse(body, self.refused)
+
+    def respell(self, failure: Failure) -> None:
+        if failure.param and (spelling := self.spellings.get(failure.param)):
+            failure.message = failure.message.replace(failure.param, spelling, 1)
+            failure.param = spelling
+
+    @staticmethod
+    def error_body(failure: Failure) -> JsonObject:
+        kind = "server_error" if failure.status >= 500 else "invalid_request_error"
+        error = {"message": failure.message, "type": kind}
+        return {"error": error | {"param": failure.param, "code": failure.code}}
+
+
+class Query(Endpoint):
+    """Answered without running the model."""
+
+    @abstractmethod
+    def answer(self, body: JsonObject) -> JsonObject:
+        """Runs off the event loop."""
+
+
+class Dialect(Endpoint):
+    """Streamed, it is asked for `opening`, `frames` and then `closing` or `error_frames`."""
+
+    heartbeat: ClassVar[str] = ": heartbeat\n\n"
+    request: Request  # set before any wording is asked for
+    stream = False  # set by `read`
+    echoed_bytes = 0  # of the body, which the reply repeats and so keeps
+
+    @abstractmethod
+    def read(self, body: JsonObject) -> Inputs:
+        """Runs off the event loop."""
+
+    def opening(self) -> Text:
+        return ""
+
+    @abstractmethod
+    def frames(self, index: int, chunk: Chunk) -> Text: ...
+
+    @abstractmethod
+    def closing(self) -> Text: ...
+
+    @abstractmethod
+    def error_frames(self, failure: Failure) -> Text: ...
+
+    @abstractmethod
+    def whole(self, sequences: Sequence[Sequence[Chunk]]) -> JsonObject:
+        """For `json_pieces`."""
+
+
+def check_model(model: str, core: Core) -> None:
+    if model != core.name:
+        message = f"The model {model[:200]!r} does not exist. This server has {core.name!r}."
+        raise Failure(404, message, param="model", code="model_not_found")

@@ -1,0 +1,83 @@
+"""For dialects whose reply is a list of blocks, each opened, filled and closed in turn."""
+
+from abc import abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Literal
+
+import attrs
+
+from triolet.server.api.dialects.base import Dialect, new_id
+from triolet.server.api.dialects.fields import JsonObject
+from triolet.server.common.output import Chunk
+from triolet.server.engine.core import Core
+
+Kind = Literal["reasoning", "text", "call"]
+
+
+@attrs.define
+class Block:
+    index: int
+    kind: Kind
+    id: str  # random, with no prefix
+    name: str = ""
+    pieces: list[str] = attrs.Factory(list)
+
+    @property
+    def content(self) -> str:
+        return "".join(self.pieces)
+
+
+class BlockDialect(Dialect):
+    """The whole reply is made from the same blocks as the streamed one."""
+
+    last: Chunk
+
+    def __init__(self, core: Core, request_id: str) -> None:
+        super().__init__(core, request_id)
+        self.blocks: list[Block] = []
+
+    @abstractmethod
+    def _opened(self, block: Block) -> str: ...
+
+    @abstractmethod
+    def _grew(self, block: Block, piece: str) -> str: ...
+
+    @abstractmethod
+    def _closed(self, block: Block) -> str: ...
+
+    @abstractmethod
+    def _finished(self) -> JsonObject:
+        """The whole reply, once `last` has a finish reason."""
+
+    def frames(self, index: int, chunk: Chunk) -> str:
+        frames = ""
+        for block, piece, is_new in self._absorb(chunk):
+            if is_new and block.index:
+                frames += self._closed(self.blocks[-2])
+            if is_new:
+                frames += self._opened(block)
+            if piece:
+                frames += self._grew(block, piece)
+        return frames + self._closed(self.blocks[-1]) if chunk.finish_reason else frames
+
+    def whole(self, sequences: Sequence[Sequence[Chunk]]) -> JsonObject:
+        for chunk in sequences[0]:
+            list(self._absorb(chunk))
+        return self._finished()
+
+    def _absorb(self, chunk: Chunk) -> Iterator[tuple[Block, str, bool]]:
+        self.last = chunk
+        if chunk.reasoning:
+            yield self._add("reasoning", chunk.reasoning)
+        if chunk.text:
+            yield self._add("text", chunk.text)
+        for call in chunk.tool_calls:
+            yield self._add("call", call.arguments, call.name)
+        if chunk.finish_reason and not self.blocks:
+            yield self._add("text", "")  # clients read the first block without looking
+
+    def _add(self, kind: Kind, piece: str, name: str = "") -> tuple[Block, str, bool]:
+        if is_new := bool(name) or not self.blocks or self.blocks[-1].kind != kind:
+            self.blocks.append(Block(len(self.blocks), kind, new_id(""), name))
+        self.blocks[-1].pieces.append(piece)
+        return self.blocks[-1], piece, is_new

@@ -1,0 +1,114 @@
+"""What became of one request: its log line and its share of the metrics."""
+
+import json
+import logging
+import time
+
+from triolet.scheduler.batch import Job
+from triolet.server.api.failures import Cause, Failure
+from triolet.server.api.metrics import Metrics
+from triolet.server.common.output import Chunk, Usage
+from triolet.server.engine.bridge import Lease
+
+logger = logging.getLogger("triolet.requests")
+
+MAX_LOGGED = 128  # characters of anything that a client chose
+
+
+class SequenceRecord:
+    def __init__(self, metrics: Metrics, arrived: float, lease: Lease, job: Job) -> None:
+        self.lease = lease
+        self.usage = Usage(len(job.prompt), 0, 0)
+        self.first_at: float | None = None
+        self.finished = False
+        self._metrics = metrics
+        self._arrived = self._last_at = arrived
+        self._max_tokens = job.max_tokens
+
+    def note(self, chunk: Chunk) -> None:
+        now, metrics = time.monotonic(), self._metrics
+        if self.first_at is None:
+            self.first_at = now
+            metrics.first_token.observe(now - self._arrived)
+        elif count := len(chunk.token_ids):
+            metrics.between_tokens.observe((now - self._last_at) / count, count)
+        self._last_at, self.usage = now, chunk.usage
+        if chunk.finish_reason is None:
+            return
+        self.finished = True
+        started, generated = self.lease.started_at or now, chunk.usage.completion_tokens
+        metrics.finished["length" if chunk.finish_reason == "length" else "stop"] += 1
+        metrics.latency.observe(now - self._arrived)
+        metrics.queue.observe(started - self.lease.submitted_at)
+        metrics.inference.observe(now - started)
+        metrics.prefill.observe(self.first_at - started)
+        metrics.decode.observe(now - self.first_at)
+        if generated > 1:
+            metrics.per_token.observe((now - self.first_at) / (generated - 1))
+        metrics.prompt_tokens.observe(chunk.usage.prompt_tokens)
+        metrics.generated.observe(generated)
+        metrics.max_tokens.observe(self._max_tokens)
+
+
+class Record:
+    def __init__(self, method: str, path: str) -> None:
+        self.id: str | None = None  # only a request for the model's work has one
+        self.label: str | None = None  # what the caller called it
+        self.status: int | None = None
+        self.failure: Failure | None = None
+        self.answered = False  # the last of the reply was handed over
+        self.sequences: list[SequenceRecord] = []
+        self.n = 1
+        self.arrived = time.monotonic()
+        self._route = f"{method} {path}"
+
+    def close(self, metrics: Metrics, *, stalled: bool, quiet: bool) -> None:
+        cause = self._cause(stalled)
+        if self.id is not None:
+            metrics.ended[cause] += 1
+        metrics.finished["abort"] += sum([not each.finished for each in self.sequences])
+        level = logging.DEBUG if quiet else logging.WARNING if cause == "error" else logging.INFO
+        if logger.isEnabledFor(level):
+            logger.log(level, "%s", self._line(cause))
+
+    def _cause(self, stalled: bool) -> Cause:
+        if self.failure is not None:
+            return self.failure.cause
+        if stalled:
+            return "stalled"
+        # A client may hang up on seeing the finish reason, before the stream's last frame.
+        finished = bool(self.sequences) and all(each.finished for each in self.sequences)
+        return "completed" if self.answered or finished else "disconnected"
+
+    def _line(self, cause: Cause) -> str:
+        # Never an error's message, which may quote the prompt.
+        fields: dict[str, object] = {
+            "id": self.id,
+            "label": self.label and _quoted(self.label),
+            "route": _quoted(self._route),
+            "status": self.status,
+            "outcome": cause,
+            "code": self.failure and self.failure.code,
+        }
+        if sequences := self.sequences:
+            ids = sequences[0].lease.sequence_id, sequences[-1].lease.sequence_id
+            starts = [s.lease.started_at for s in sequences if s.lease.started_at is not None]
+            firsts = [s.first_at for s in sequences if s.first_at is not None]
+            fields |= {
+                "sequences": ids[0] if len(sequences) == 1 else f"{ids[0]}-{ids[1]}",
+                "prompt_tokens": sum([s.usage.prompt_tokens for s in sequences[:: self.n]]),
+                "cached_tokens": sum([s.usage.cached_tokens for s in sequences[:: self.n]]),
+                "completion_tokens": sum([s.usage.completion_tokens for s in sequences]),
+                "queue_ms": _ms(min(starts) - sequences[0].lease.submitted_at) if starts else None,
+                "first_token_ms": _ms(min(firsts) - self.arrived) if firsts else None,
+            }
+        fields["total_ms"] = _ms(time.monotonic() - self.arrived)
+        return " ".join([f"{name}={value}" for name, value in fields.items() if value is not None])
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text[:MAX_LOGGED]).replace("\x7f", "\\u007f")
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:.1f}"

@@ -1,0 +1,209 @@
+"""`Sampling`: how to generate. Checked on construction, as far as it can be without a model."""
+
+import reprlib
+from collections.abc import Callable, Iterable, Mapping
+from itertools import islice
+from types import MappingProxyType
+from typing import Any
+
+import attrs
+
+from triolet.model.runtime.interface import MAX_LOGPROBS
+from triolet.server.common.errors import RequestError
+from triolet.server.common.json_limits import (
+    MAX_GRAMMAR_CHARACTERS,
+    JsonReader,
+    TooDeep,
+    TooLarge,
+    write_json,
+)
+
+MAX_STOP_STRINGS = 64
+MAX_STOP_LENGTH = 1024
+MAX_STOP_TOKEN_IDS = 1024
+MAX_SALT_LENGTH = 1024
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+_Check = Callable[[Any, "attrs.Attribute[Any]", Any], None]
+
+
+def _refusal(name: str, wanted: str, value: object) -> RequestError:
+    return RequestError(f"{name} must be {wanted}, not {shown(value)}.", name)
+
+
+class _Brief(reprlib.Repr):
+    def repr_int(self, value: int, level: int) -> str:
+        # The repr of a huge integer is itself an error.
+        return "a huge integer" if value.bit_length() > 128 else repr(value)
+
+    def repr_dict(self, value: dict[Any, Any], level: int) -> str:
+        return super().repr_dict(dict(islice(value.items(), self.maxdict + 1)), level)  # it sorts
+
+
+def shown(value: object) -> str:
+    """For an error's message. It takes no longer for a large value."""
+    brief = _Brief()
+    brief.maxlevel, brief.maxstring = 2, 60
+    return brief.repr(value)[:60]
+
+
+def is_integer(value: object, low: int, high: int = INT64_MAX) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool) and low <= value <= high
+
+
+def _is_number(value: object, low: float, high: float) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool) and low <= value <= high
+
+
+def check_unicode(text: str, name: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        cause = f"{name} is not valid Unicode: character {error.start} is a lone surrogate."
+        raise RequestError(cause, name) from None
+
+
+def _check(wanted: str, holds: Callable[[Any], bool], *, optional: bool = False) -> _Check:
+    def check(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
+        if not (optional and value is None) and not holds(value):
+            raise _refusal(field.name, wanted, value)
+        if isinstance(value, str):
+            check_unicode(value, field.name)
+
+    return check
+
+
+def _integer(default: int | None, low: int, high: int = INT64_MAX) -> Any:
+    wanted = f"an integer from {low} to {high}"
+    check = _check(wanted, lambda value: is_integer(value, low, high), optional=default is None)
+    return attrs.field(default=default, validator=check)
+
+
+def _number(default: float | None, low: float, high: float, *, above: bool = False) -> Any:
+    wanted = (
+        f"a number {'above' if above else 'from'} {low:g} {'up to' if above else 'to'} {high:g}"
+    )
+
+    def holds(value: object) -> bool:
+        return _is_number(value, low, high) and not (above and value == low)
+
+    return attrs.field(default=default, validator=_check(wanted, holds, optional=default is None))
+
+
+def _switch(default: bool) -> Any:
+    check = _check("true or false", lambda value: isinstance(value, bool))
+    return attrs.field(default=default, validator=check)
+
+
+def _stop_strings(value: str | Iterable[str] | None) -> tuple[str, ...]:
+    if value is not None and (not isinstance(value, Iterable) or isinstance(value, Mapping)):
+        raise _refusal("stop", "a string or a list of strings", value)
+    stops = (value,) if isinstance(value, str) else tuple(value or ())
+    if len(stops) > MAX_STOP_STRINGS:
+        raise _refusal("stop", f"at most {MAX_STOP_STRINGS} strings", len(stops))
+    for stop in stops:
+        if not isinstance(stop, str) or len(stop) > MAX_STOP_LENGTH:
+            raise _refusal("stop", f"strings of at most {MAX_STOP_LENGTH} characters", stop)
+        check_unicode(stop, "stop")
+    return tuple(filter(None, stops))  # some clients send "" for none
+
+
+def _stop_token_ids(value: Iterable[int] | None) -> tuple[int, ...]:
+    if value is not None and not isinstance(value, Iterable):
+        raise _refusal("stop_token_ids", "a list of token ids", value)
+    tokens = tuple(value or ())
+    if len(tokens) > MAX_STOP_TOKEN_IDS:
+        raise _refusal("stop_token_ids", f"at most {MAX_STOP_TOKEN_IDS} ids", len(tokens))
+    for token in tokens:
+        if not is_integer(token, 0):
+            raise _refusal("stop_token_ids", "token ids", token)
+    return tokens
+
+
+def _logit_bias(value: Mapping[int, float] | None) -> Mapping[int, float]:
+    if value is not None and not isinstance(value, Mapping):
+        raise _refusal("logit_bias", "a mapping from token ids to numbers", value)
+    for token, bias in (value or {}).items():
+        if not is_integer(token, 0):
+            raise _refusal("logit_bias", "keyed by token ids", token)
+        if not _is_number(bias, -100, 100):
+            raise _refusal("logit_bias", "numbers from -100 to 100", bias)
+    return MappingProxyType(dict(value or {}))
+
+
+def _too_large(problem: str) -> RequestError:
+    name = "structured_outputs"
+    return RequestError(f"{name} cannot be enforced: {problem}.", name, "invalid_grammar")
+
+
+def _check_grammar_size(characters: int) -> None:
+    if characters > MAX_GRAMMAR_CHARACTERS:
+        raise _too_large(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
+
+
+def _structured_outputs(value: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+    """One key, whose value nobody can change afterwards: a schema becomes its JSON."""
+    name = "structured_outputs"
+    if value is None:
+        return None
+    given = value.items() if isinstance(value, Mapping) else ()
+    match [(kind, spec) for kind, spec in given if spec is not None and spec is not False]:
+        case [("json", Mapping() | str() as schema)]:
+            try:
+                schema = JsonReader().parse(schema) if isinstance(schema, str) else schema
+                return MappingProxyType({"json": write_json(schema, MAX_GRAMMAR_CHARACTERS)})
+            except (TooDeep, TooLarge) as error:
+                raise _too_large(f"its schema {error}") from None
+            except (TypeError, ValueError, RecursionError) as error:
+                raise RequestError(f"{name} has a schema that is not JSON: {error}", name) from None
+        case [("choice", [*choices])] if choices and all(isinstance(c, str) for c in choices):
+            _check_grammar_size(sum(len(choice) + 5 for choice in choices))  # as Lark has them
+            return MappingProxyType({"choice": tuple(choices)})
+        case [("regex" | "grammar" as kind, str(text))]:
+            _check_grammar_size(len(text))
+            return MappingProxyType({kind: text})
+        case [("json_object", True)]:
+            return MappingProxyType({"json_object": True})
+    wanted = "just one of json, json_object, regex, choice (a list of strings) and grammar"
+    raise _refusal(name, wanted, value)
+
+
+@attrs.frozen(kw_only=True)
+class Sampling:
+    """Fields carry the HTTP API's names. Where one is None, the checkpoint's default applies."""
+
+    max_tokens: int | None = _integer(None, 0)  # None: the rest of the context
+    min_tokens: int = _integer(0, 0)
+    temperature: float | None = _number(None, 0, 1e6)
+    top_k: int | None = _integer(None, -1)  # 0 and -1: no filter
+    top_p: float | None = _number(None, 0, 1)
+    min_p: float | None = _number(None, 0, 1)
+    presence_penalty: float = _number(0.0, -2, 2)
+    frequency_penalty: float = _number(0.0, -2, 2)
+    repetition_penalty: float | None = _number(None, 0, 1e6, above=True)
+    logit_bias: Mapping[int, float] = attrs.field(default=None, converter=_logit_bias, hash=False)
+    seed: int | None = _integer(None, INT64_MIN)
+    stop: tuple[str, ...] = attrs.field(default=None, converter=_stop_strings)
+    stop_token_ids: tuple[int, ...] = attrs.field(default=None, converter=_stop_token_ids)
+    ignore_eos: bool = _switch(False)
+    include_stop_str_in_output: bool = _switch(False)
+    skip_special_tokens: bool = _switch(True)
+    logprobs: int | None = _integer(None, 0, MAX_LOGPROBS)
+    prompt_logprobs: int | None = _integer(None, 0, MAX_LOGPROBS)
+    # {"json": schema}, {"json_object": True}, {"regex": ...}, {"choice": [...]} or {"grammar": ...}
+    structured_outputs: Mapping[str, Any] | None = attrs.field(
+        default=None, converter=_structured_outputs, hash=False
+    )
+    priority: int = _integer(0, INT64_MIN)  # lower goes first, and preempts
+    cache_salt: str | None = attrs.field(
+        default=None,
+        validator=_check(
+            f"a string of at most {MAX_SALT_LENGTH} characters",
+            lambda value: isinstance(value, str) and len(value) <= MAX_SALT_LENGTH,
+            optional=True,
+        ),
+    )
+
+    def __attrs_post_init__(self) -> None:
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise _refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)

@@ -1,0 +1,1 @@
+"""Between text and tokens: prompts, chat templates, replies, tool calls and grammars."""

@@ -1,0 +1,150 @@
+"""What the grammar processes run. This is the only module that imports llguidance."""
+
+import json
+import os
+import resource
+import signal
+import socket
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
+from llguidance.gbnf_to_lark import any_to_lark
+
+from triolet.server.text.grammar.forking import serve_forks
+from triolet.server.text.grammar.frames import HEADER, Kind, frame
+
+MAX_MEMORY = 2**30  # beyond the vocabulary's index
+SLOW_MASK_SECONDS = 0.02
+NICENESS = 10  # a tenth of a core that the engine also wants
+
+# The library's limits on a step would end replies to large schemas part of the way through. Here
+# time and memory are limited instead.
+_LIMITS = LLParserLimits(
+    max_items_in_row=2**22, step_max_items=2**40, step_lexer_fuel=2**40, verbose_errors=False
+)
+
+
+def index_vocabulary(engine: socket.socket) -> None:
+    given = _receive(engine)
+    index = LLTokenizer(given.pop("tokenizer"), given["size"], given["end_tokens"])
+    _send(engine, [token for token in given["added_tokens"] if index.is_special_token(token)])
+    serve_forks(engine, _reporting(partial(compile_grammar, index)))
+
+
+def compile_grammar(index: LLTokenizer, engine: socket.socket) -> None:
+    inherited = _peak_memory()
+    with suppress(ValueError, OSError):  # the limit is lower already
+        resource.setrlimit(resource.RLIMIT_DATA, (inherited + MAX_MEMORY,) * 2)
+    with suppress(OSError):  # if the machine runs out of memory, this goes first
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    given = _receive(engine)
+    if given["slow"]:
+        os.nice(NICENESS)
+    with _time_limit(given["seconds"]):
+        source = json.dumps({"grammars": list(map(_converted, json.loads(given["grammar"])))})
+        compiled = LLMatcher(index, source, log_level=0, limits=_LIMITS)
+        _mask(compiled)  # a grammar that allows nothing shows it only now
+    _send(engine, _peak_memory() - inherited)
+    serve_forks(engine, _reporting(partial(compute_masks, compiled)))
+
+
+def compute_masks(compiled: LLMatcher, engine: socket.socket) -> None:
+    matchers: dict[int, LLMatcher] = {}
+    is_slow = False
+    while True:
+        given = _receive(engine)
+        for sequence_id in given["ended"]:
+            del matchers[sequence_id]
+        for sequence_id, tokens, drafts in given["requests"]:
+            began = time.process_time()
+            with _time_limit(given["seconds"]):
+                if sequence_id not in matchers:
+                    matchers[sequence_id] = compiled.deep_copy()
+                masks = _masks(matchers[sequence_id], tokens, drafts)
+            engine.sendall(frame(Kind.MASKS, b"".join(masks)))
+            if not is_slow and (is_slow := time.process_time() - began > SLOW_MASK_SECONDS):
+                os.nice(NICENESS)
+
+
+def _converted(part: dict[str, Any]) -> dict[str, Any]:
+    if "regex" in part:
+        part["lark_grammar"] = f"start: /{regex_to_lark(part.pop('regex'), 'dw')}/"
+    elif "lark_or_gbnf" in part:
+        part["lark_grammar"] = any_to_lark(part.pop("lark_or_gbnf"))
+    return part
+
+
+def _masks(matcher: LLMatcher, tokens: list[int], drafts: list[int]) -> list[bytes]:
+    """Take the tokens. Then: what may come next, and what may follow each draft."""
+    for token in tokens:
+        matcher.consume_token(token)
+    masks = [_mask(matcher)]
+    for draft in drafts:
+        # What follows a forbidden draft is never used, since no draw can agree with it.
+        if matcher.is_stopped() or not masks[-1][draft // 8] >> draft % 8 & 1:
+            break
+        matcher.consume_token(draft)
+        masks.append(_mask(matcher))
+    if taken := len(masks) - 1:
+        matcher.rollback(taken)
+    return masks + masks[-1:] * (len(drafts) - taken)
+
+
+def _mask(matcher: LLMatcher) -> bytes:
+    mask = matcher.compute_bitmask()
+    if matcher.is_error():  # it would allow only the end token, which looks like success
+        raise ValueError(matcher.get_error())
+    return mask
+
+
+@contextmanager
+def _time_limit(seconds: float) -> Iterator[None]:
+    """Of processor time, so that a busy machine refuses nothing. SIGPROF ends the process."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _peak_memory() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
+def _reporting(run: Callable[[socket.socket], None]) -> Callable[[socket.socket], None]:
+    def report(engine: socket.socket) -> None:
+        try:
+            run(engine)
+        except BaseException as error:  # the converter of GBNF raises what it likes; Rust panics
+            message = " ".join(str(error)[:4000].split())[:400] or type(error).__name__
+            if message.startswith("NoExtensionBias"):
+                message = "no text can satisfy it"
+            engine.sendall(frame(Kind.REFUSED, message.encode(errors="replace")))
+
+    return report
+
+
+def _receive(engine: socket.socket) -> Any:
+    _, size = HEADER.unpack(engine.recv(HEADER.size, socket.MSG_WAITALL))
+    return json.loads(engine.recv(size, socket.MSG_WAITALL))
+
+
+def _send(engine: socket.socket, value: Any) -> None:
+    engine.sendall(frame(Kind.JSON, json.dumps(value).encode()))
+
+
+if __name__ == "__main__":
+    # A signal to the whole job is for the engine, which needs these processes while it drains.
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    try:
+        _reporting(index_vocabulary)(socket.socket(fileno=0))
+    finally:
+        os.killpg(os.getpid(), signal.SIGKILL)  # the engine has gone, however it went

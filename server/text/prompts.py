@@ -1,0 +1,183 @@
+"""Turns a prompt into token ids. Its work grows with the input, so it runs off the event loop."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from triolet.model.errors import LoadError, one_line
+from triolet.server.common.errors import RequestError, invalid
+from triolet.server.common.sampling import check_unicode, is_integer
+from triolet.server.common.threads import check_cancelled
+from triolet.server.text.chat import Chat, Message
+from triolet.server.text.control_tokens import encode
+from triolet.server.text.template import PLAIN, ChatTemplate, Layout
+from triolet.server.text.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+PIECE = 2**16  # characters
+MOST_VALUES = 2**19  # in the messages, or the tools, unless the context could hold more
+
+
+@attrs.frozen
+class Text:
+    text: str
+    add_special_tokens: bool = True
+
+
+Prompt = str | Sequence[int] | Sequence[Message] | Chat | Text
+
+
+@attrs.frozen
+class Encoded:
+    tokens: tuple[int, ...]
+    param: str  # the field to blame for it
+    layout: Layout = PLAIN
+
+
+def too_long(max_model_len: int, size: str, param: str) -> RequestError:
+    # Clients match on this opening and on the code.
+    return RequestError(
+        f"This model's maximum context length is {max_model_len} tokens. However, the prompt has "
+        f"{size} tokens, which leaves no room for a reply.",
+        param,
+        "context_length_exceeded",
+    )
+
+
+def load_tokenizer(folder: Path, chat_template: str | None) -> "PreTrainedTokenizerFast":
+    from jinja2 import TemplateSyntaxError
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer: Any = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, mistral_format=False
+        )
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    except Exception as error:
+        raise LoadError(f"cannot read the tokenizer in {folder}: {one_line(error)}") from error
+    if chat_template is not None:
+        tokenizer.chat_template = _read_template(chat_template)
+        try:
+            tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
+        except Exception as error:  # anything else may be its opinion of this one message
+            if isinstance(error, TemplateSyntaxError):
+                cause = f"--chat-template is not valid Jinja: line {error.lineno}: {error.message}"
+                raise LoadError(cause) from error
+    return tokenizer  # type: ignore[no-any-return]
+
+
+def _read_template(given: str) -> str:
+    if "{{" in given or "{%" in given:
+        return given
+    try:
+        return Path(given).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise LoadError(f"--chat-template is neither Jinja nor a readable file: {error}") from error
+
+
+class PromptEncoder:
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast | None") -> None:
+        self.backend = None if tokenizer is None else tokenizer.backend_tokenizer
+        self.vocabulary = Vocabulary(self.backend)
+        self._longest_token = 0 if tokenizer is None else max(map(len, tokenizer.get_vocab()))
+        self._template = None
+        if tokenizer is not None and tokenizer.chat_template:
+            self._template = ChatTemplate(tokenizer)
+
+    def encode(self, prompt: Prompt, vocab_size: int, max_model_len: int) -> Encoded:
+        """At least one id and at most `max_model_len`, all inside the vocabulary."""
+        encoded = self.tokenize(prompt, max_model_len)
+        if not encoded.tokens or prompt == "" or (isinstance(prompt, Text) and not prompt.text):
+            raise invalid(encoded.param, "must not be empty")
+        if len(encoded.tokens) > max_model_len:
+            raise too_long(max_model_len, str(len(encoded.tokens)), encoded.param)
+        check_ids(encoded.tokens, vocab_size, encoded.param)
+        return encoded
+
+    def tokenize(self, prompt: Prompt, max_model_len: int, spare_characters: int = 0) -> Encoded:
+        """A tokenizer call cannot be interrupted, so text that could not fit never reaches one."""
+        most = max(max_model_len * self._longest_token, spare_characters)
+        # A count by pieces is off by a few tokens at each cut, far less than this margin.
+        most_tokens = max(2 * max_model_len + 1024, spare_characters)
+
+        def check_length(characters: int, param: str = "messages") -> None:
+            if characters > most:
+                raise too_long(max_model_len, f"more than {max_model_len}", param)
+
+        def checked(text: str, param: str) -> str:
+            check_length(len(text), param)
+            check_unicode(text, param)
+            if len(text) > PIECE and self._exceeds(text, most_tokens):
+                raise too_long(max_model_len, f"more than {max_model_len}", param)
+            return text
+
+        if isinstance(prompt, str):
+            prompt = Text(prompt)
+        elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
+            prompt = Chat(prompt)  # type: ignore[arg-type]
+        if isinstance(prompt, Text):
+            backend = self.need_backend("prompt")
+            tokens = encode(backend, checked(prompt.text, "prompt"), prompt.add_special_tokens)
+            return Encoded(tuple(tokens), "prompt")
+        if isinstance(prompt, Chat):
+            template = self._need_template()
+            if not isinstance(prompt.messages, list | tuple) or not prompt.messages:
+                raise invalid("messages", "must be a list that is not empty")
+            if len(prompt.messages) > max(max_model_len, spare_characters // 32):
+                raise too_long(max_model_len, f"more than {max_model_len}", "messages")
+            text, layout = template.render(
+                prompt, max(MOST_VALUES, 8 * max_model_len), check_length
+            )
+            checked(template.controls.reveal(text), "messages")
+            # The template alone adds special tokens: no second BOS.
+            return Encoded(tuple(template.controls.encode(text)), "messages", layout)
+        if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
+            return Encoded(tuple(prompt), "prompt")  # type: ignore[arg-type]
+        raise invalid("prompt", "must be text, token ids or chat messages")
+
+    def _exceeds(self, text: str, tokens: int) -> bool:
+        """Counts a piece at a time, which needs little memory and stops early."""
+        if len(text.encode()) <= tokens:
+            return False
+        count = 0
+        for start in range(0, len(text), PIECE):
+            check_cancelled()
+            count += len(encode(self.need_backend("prompt"), text[start : start + PIECE]))
+            if count > tokens:
+                return True
+        return False
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """A whole text, special tokens included."""
+        if self.backend is None:
+            return ""
+        return str(self.backend.decode_batch([list(tokens)], skip_special_tokens=False)[0])
+
+    def need_backend(self, param: str) -> Any:
+        if self.backend is None:
+            raise RequestError("This model has no tokenizer; send token ids.", param)
+        return self.backend
+
+    def _need_template(self) -> ChatTemplate:
+        self.need_backend("messages")
+        if self._template is None:
+            raise RequestError(
+                "This model has no chat template. Send a plain prompt to /v1/completions, or "
+                "start the server with --chat-template.",
+                "messages",
+            )
+        return self._template
+
+
+def check_ids(tokens: Sequence[Any], vocab_size: int, param: str) -> None:
+    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) < vocab_size:
+        return  # the usual case, with no Python for each token
+    for index, token in enumerate(tokens):
+        if not is_integer(token, 0, vocab_size - 1):
+            cause = f"Token {index} of {param} is not an id from 0 to {vocab_size - 1}."
+            raise RequestError(cause, param)

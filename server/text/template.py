@@ -1,0 +1,180 @@
+"""Renders a chat with the model's template, and learns from it what a reply can hold."""
+
+import hashlib
+import inspect
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING, Any
+
+import attrs
+
+from triolet.server.common.errors import RequestError, invalid
+from triolet.server.common.json_limits import JsonReader, outweighs
+from triolet.server.common.threads import cancellable_in
+from triolet.server.text.chat import Chat, normalise
+from triolet.server.text.control_tokens import Controls
+from triolet.server.text.tools import FORMATS, HERMES, Calls, read_calls, spell_out
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast
+
+THINKING_MARKERS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
+MANY_MESSAGES = 256
+
+_UNTRUSTED = ("user", "tool")
+_USER = {"role": "user", "content": "Hello"}
+_CALL = {
+    "id": "123456789",
+    "type": "function",
+    "function": {"name": "probe", "arguments": {"key": "value"}},
+}
+_RESULT = {"role": "tool", "tool_call_id": "123456789", "content": "the probe's result"}
+_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any"}}}
+_TOOL = {
+    "type": "function",
+    "function": {"name": "probe", "description": "what the probe does", "parameters": _PARAMETERS},
+}
+
+
+@attrs.frozen
+class Thinking:
+    opener: str
+    closer: str
+    begun: bool  # the prompt ends inside the block; otherwise the model may open it
+
+
+@attrs.frozen
+class Layout:
+    """What a reply may hold besides text."""
+
+    thinking: Thinking | None = None
+    calls: Calls | None = None
+
+    @property
+    def markers(self) -> tuple[str, ...]:
+        thinking = (self.thinking.opener, self.thinking.closer) if self.thinking else ()
+        return (*thinking, *(self.calls.format.markers if self.calls else ()))
+
+
+PLAIN = Layout()
+
+
+class ChatTemplate:
+    def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
+        self._tokenizer = tokenizer
+        given = tokenizer.chat_template
+        source = "\n".join(given.values()) if isinstance(given, Mapping) else str(given)
+        self.controls = Controls(tokenizer.backend_tokenizer, source)
+        self._markers = next((pair for pair in THINKING_MARKERS if _mentions(source, pair)), None)
+        # They would reach transformers as its own arguments, and one of them is code to run.
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*arguments, "messages", "conversations", "self"} - {"documents", "kwargs"}
+
+        # What a template does is surer than what it mentions.
+        calling = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
+        text = self._probe([_USER, calling, _RESULT], [_TOOL])
+        shown = "what the probe does" in text and "the probe" in text.partition('"value"')[2]
+        self._format = next((f for f in FORMATS if shown and re.search(f.sample, text)), None)
+        twice = calling | {"tool_calls": [_CALL, _CALL]}
+        self._one_call_a_turn = not self._probe([_USER, twice, _RESULT, _RESULT], [_TOOL])
+        self._has_system = "Be brief" in self._probe(
+            [{"role": "system", "content": "Be brief"}, _USER]
+        )
+
+    def _probe(self, messages: list[Any], tools: list[Any] | None = None) -> str:
+        try:
+            return str(self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False))
+        except Exception:
+            return ""
+
+    def render(
+        self, chat: Chat, most_values: int, check_length: Callable[[int], None]
+    ) -> tuple[str, Layout]:
+        """The text is for `controls.encode`. Sizes are checked before any work that grows with
+        them: `check_length` is told of characters that the text will hold."""
+        if chat.add_generation_prompt and chat.continue_final_message:
+            raise invalid("continue_final_message", "cannot be combined with add_generation_prompt")
+        kwargs = chat.chat_template_kwargs
+        if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
+            raise invalid("chat_template_kwargs", "must map names to values")
+        if reserved := self._reserved.intersection(kwargs):
+            raise invalid("chat_template_kwargs", f"must not set {min(reserved)}")
+        reader = JsonReader()
+        messages = [normalise(m, f"messages[{at}]", reader) for at, m in enumerate(chat.messages)]
+        check_length(sum([len(m["content"]) for m in messages if m["role"] in _UNTRUSTED]))
+        parts = {"messages": messages, "tools": chat.tools, "chat_template_kwargs": kwargs}
+        for param, part in parts.items():
+            if outweighs(part, most_values):
+                cause = f"{param} holds more than this model's context could."
+                raise RequestError(cause, param, "context_length_exceeded")
+        calls = read_calls(chat, self._format or HERMES)
+        tools = list(map(_without_nulls, chat.tools)) if calls else []
+        messages = [self.controls.hide(m) if m["role"] in _UNTRUSTED else m for m in messages]
+        opens_turn = not chat.continue_final_message and chat.add_generation_prompt is not False
+        try:
+            if self._format is None:
+                messages, tools = spell_out(messages, tools, self._has_system), []
+            else:
+                messages = list(self._fit_calls(messages))
+            # A template's work can grow with the square of the number of messages.
+            with (
+                cancellable_in("jinja2.sandbox") if len(messages) > MANY_MESSAGES else nullcontext()
+            ):
+                text = self._tokenizer.apply_chat_template(
+                    messages,
+                    tools=tools or None,  # type: ignore[arg-type]
+                    tokenize=False,
+                    add_generation_prompt=opens_turn,
+                    continue_final_message=bool(chat.continue_final_message),
+                    **kwargs,
+                )
+        except Exception as error:  # a template may raise anything at messages it dislikes
+            cause = (
+                f"The chat template refused the messages: {self.controls.reveal(str(error)[:2000])}"
+            )
+            raise RequestError(cause[:500], "messages") from error
+        begun = messages[-1]["content"] if chat.continue_final_message else None
+        return str(text), Layout(self._thinking(str(text), begun), calls)
+
+    def _fit_calls(self, messages: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+        assert self._format is not None
+        for message in messages:
+            calls = message.get("tool_calls", [])
+            if self._format.short_ids and message["role"] == "tool":
+                message = message | {"tool_call_id": _short(message.get("tool_call_id", ""))}
+            elif self._format.short_ids:
+                calls = [call | {"id": _short(call.get("id", ""))} for call in calls]
+            if not calls:
+                yield message
+            elif self._one_call_a_turn:
+                yield message | {"tool_calls": calls[:1]}
+                for call in calls[1:]:
+                    yield {"role": "assistant", "content": "", "tool_calls": [call]}
+            else:
+                yield message | {"tool_calls": calls}
+
+    def _thinking(self, text: str, continued: str | None) -> Thinking | None:
+        if self._markers is None:
+            return None
+        opener, closer = self._markers
+        end = text.rstrip()
+        is_open = continued is not None and continued.rfind(opener) > continued.rfind(closer)
+        if is_open or end.endswith(opener):
+            return Thinking(opener, closer, begun=True)
+        return None if continued or end.endswith(closer) else Thinking(opener, closer, begun=False)
+
+
+def _mentions(source: str, markers: tuple[str, str]) -> bool:
+    return any(marker in source for marker in markers)
+
+
+def _without_nulls(tool: Mapping[str, Any]) -> dict[str, Any]:
+    function = {name: value for name, value in tool["function"].items() if value is not None}
+    return {**tool, "type": "function", "function": function}
+
+
+def _short(call_id: str) -> str:
+    if re.fullmatch("[A-Za-z0-9]{9}", call_id):
+        return call_id
+    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]
