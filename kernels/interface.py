@@ -67,7 +67,7 @@ class Attention:
 
 
 @attrs.frozen(kw_only=True)
-class Layout:
+class BatchLayout:
     """Where a step's rows are. A sequence's rows are adjacent, at consecutive positions."""
 
     positions: Tensor  # [rows]
@@ -180,12 +180,12 @@ class Kernels(Protocol[MatrixT, CacheT]):
         """out[row] = the sum of x[pair] * weights[pair] over the row's pairs, in their order."""
 
     def rotate_and_store(
-        self, qkv: Tensor, attention: Attention, layout: Layout, cache: CacheT
+        self, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: CacheT
     ) -> None:
         """Normalise and rotate queries in place, and keys likewise on their way to the cache."""
 
     def attend(
-        self, out: Tensor, qkv: Tensor, attention: Attention, layout: Layout, cache: CacheT
+        self, out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: CacheT
     ) -> None:
         """Causal attention of qkv's queries over the cache, which holds this step's rows too."""
 

@@ -11,7 +11,7 @@ from triolet.kernels.interface import (
     BLOCK_SIZE,
     Activation,
     Attention,
-    Layout,
+    BatchLayout,
     Norm,
     Quantized,
     Routing,
@@ -119,7 +119,7 @@ class PlainKernels:
         out.copy_((x.unflatten(0, routing.weights.shape) * routing.weights[..., None]).sum(dim=1))
 
     def rotate_and_store(
-        self, qkv: Tensor, attention: Attention, layout: Layout, cache: PlainCache
+        self, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
     ) -> None:
         queries, keys, values = _split_heads(qkv, attention)
         queries.copy_(_rotate(queries, attention.query_norm, attention, layout))
@@ -128,7 +128,7 @@ class PlainKernels:
         cache.values[layout.slots] = values.to(cache.values.dtype)
 
     def attend(
-        self, out: Tensor, qkv: Tensor, attention: Attention, layout: Layout, cache: PlainCache
+        self, out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
     ) -> None:
         queries = _split_heads(qkv, attention)[0].unflatten(1, (attention.kv_heads, -1))
         tables, counts = layout.table_starts.unique_consecutive(return_counts=True)
@@ -161,7 +161,7 @@ def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:
     return tuple(qkv.unflatten(1, (-1, attention.head_size)).split(counts, dim=1))
 
 
-def _rotate(heads: Tensor, norm: Norm | None, attention: Attention, layout: Layout) -> Tensor:
+def _rotate(heads: Tensor, norm: Norm | None, attention: Attention, layout: BatchLayout) -> Tensor:
     heads = heads.float() if norm is None else normalise(heads, norm)
     if attention.rotary is None:
         return heads

@@ -20,7 +20,7 @@ from triolet.scheduler.sequence import Sequence, SequenceGroup
 from triolet.scheduler.turns import Turns
 
 
-class _Plan:
+class _PartialBatch:
     """A batch being put together, and what is left to spend on it."""
 
     def __init__(self, left: Budget) -> None:
@@ -76,7 +76,7 @@ class Scheduler:
         """
         self._batch_number += 1
         started = self._admit()
-        plan = _Plan(Budget(rows, self.limits.max_logit_rows, cost))
+        plan = _PartialBatch(Budget(rows, self.limits.max_logit_rows, cost))
         if wanting := self._decode(plan):
             plan.left.cost = max(plan.left.cost, SMALLEST_CHUNK)
             self._share(wanting, plan)
@@ -186,7 +186,7 @@ class Scheduler:
         in_use = sum(self.pool.holders(block) > 0 for block in self._cached_blocks(sequence))
         return self._blocks_for(sequence.known) - in_use + owed <= self.pool.free
 
-    def _decode(self, plan: _Plan) -> list[Sequence]:
+    def _decode(self, plan: _PartialBatch) -> list[Sequence]:
         """Give each group one row of decoding. Returns the sequences that still want rows."""
         wanting: list[Sequence] = []
         longest_waiting: dict[SequenceGroup, Sequence] = {}
@@ -218,7 +218,7 @@ class Scheduler:
                 self._advance(sequence, plan, 1)
         return [s for s in wanting if s.id in self.running and s.id not in plan.spans]
 
-    def _share(self, wanting: list[Sequence], plan: _Plan) -> None:
+    def _share(self, wanting: list[Sequence], plan: _PartialBatch) -> None:
         """The groups that want least go first, so a short prompt shares the next step. Half is
         held back for the oldest group of the best priority, so a long prompt still finishes."""
         for sequence in wanting:
@@ -253,7 +253,7 @@ class Scheduler:
             demand.add(Budget(rows, logit_rows, self._cost(start, rows)))
         return demand
 
-    def _affordable_rows(self, sequence: Sequence, plan: _Plan) -> int:
+    def _affordable_rows(self, sequence: Sequence, plan: _PartialBatch) -> int:
         start, left = sequence.launched, plan.left
         rows = min(sequence.rows_wanted, left.rows)
         if self._cost(start, rows) > left.cost + 1e-6:  # a demand that was held back must fit
@@ -261,7 +261,7 @@ class Scheduler:
             rows -= (plan.rows + rows) % TILE_ROWS if rows > 2 * TILE_ROWS else 0
         return min(rows, max(0, sequence.first_logit - start) + left.logit_rows)
 
-    def _advance(self, sequence: Sequence, plan: _Plan, rows: int) -> None:
+    def _advance(self, sequence: Sequence, plan: _PartialBatch, rows: int) -> None:
         """Give a sequence its next rows, and the blocks for them, preempting if need be."""
         start, end = sequence.launched, sequence.launched + rows
         if not rows:
@@ -302,7 +302,7 @@ class Scheduler:
             sequence.cached_tokens += gain
             self._totals["cached"] += gain
 
-    def _follows(self, sequence: Sequence, plan: _Plan) -> bool:
+    def _follows(self, sequence: Sequence, plan: _PartialBatch) -> bool:
         """Whether it should wait for another that is computing its next block. If none is, it
         claims that block."""
         index = sequence.computed // self.limits.block_size
@@ -324,7 +324,7 @@ class Scheduler:
             hits.append(block)
         return tuple(hits)
 
-    def _add_drafts(self, plan: _Plan) -> None:
+    def _add_drafts(self, plan: _PartialBatch) -> None:
         """Spend spare rows and free blocks on guesses. A guess never preempts anyone."""
         left = plan.left
         for index, span in enumerate(list(plan.spans.values())):

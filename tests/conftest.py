@@ -40,5 +40,5 @@ def ordered_dot(monkeypatch):
 @pytest.fixture
 def quick_start(monkeypatch):
     """Leaves out the checks at start-up, which take Triton's interpreter seconds."""
-    monkeypatch.setattr("triolet.model.runtime.loader._Loader.check_kernels", lambda *_: None)
+    monkeypatch.setattr("triolet.model.runtime.loader.Loader.check_kernels", lambda *_: None)
     monkeypatch.setattr("triolet.model.runtime.selfcheck.check_replay", lambda _: None)

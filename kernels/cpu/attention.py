@@ -20,7 +20,7 @@ from triolet.kernels.cpu.rowwise import normalise, row_of
 from triolet.kernels.cpu.simd import LANES, load, load_before, store, store_before
 from triolet.kernels.cpu.target import TARGET
 from triolet.kernels.cpu.tiles import ELEMENT_BYTES, FLOAT16, PANEL
-from triolet.kernels.interface import BLOCK_SIZE, Attention, Layout
+from triolet.kernels.interface import BLOCK_SIZE, Attention, BatchLayout
 
 assert BLOCK_SIZE == LANES  # a block's scores are one vector
 
@@ -46,7 +46,7 @@ def new_cache(blocks: int, attention: Attention, dtype: torch.dtype) -> Cache:
 
 
 def _common(
-    qkv: Tensor, attention: Attention, layout: Layout, cache: Cache
+    qkv: Tensor, attention: Attention, layout: BatchLayout, cache: Cache
 ) -> tuple[Tensor | int, ...]:
     sizes = attention.heads, attention.kv_heads, attention.head_size, cache.depth
     return qkv, *sizes, cache.data, cache.data.stride(0), layout.positions
@@ -58,7 +58,9 @@ def _head_of(args: Pointer, row: int, head: int) -> Pointer:
     return row_of(args[QKV], row * heads + head, args[HEAD_SIZE])
 
 
-def rotate_and_store(qkv: Tensor, attention: Attention, layout: Layout, cache: Cache) -> Operation:
+def rotate_and_store(
+    qkv: Tensor, attention: Attention, layout: BatchLayout, cache: Cache
+) -> Operation:
     rotary, query_norm, key_norm = attention.rotary, attention.query_norm, attention.key_norm
     own = (
         layout.slots,
@@ -122,7 +124,7 @@ def _rotate_and_store(form: int) -> Task:
 
 
 def attend(
-    out: Tensor, qkv: Tensor, attention: Attention, layout: Layout, cache: Cache
+    out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: Cache
 ) -> Operation:
     rows = qkv.shape[0]
     window = min(attention.window or NO_WINDOW, NO_WINDOW)
@@ -136,7 +138,7 @@ def attend(
 
 
 @inline
-def _soften(scores: Pointer, stride: int, blocks: int, low: int, high: int, cap: float) -> float:
+def _softmax(scores: Pointer, stride: int, blocks: int, low: int, high: int, cap: float) -> float:
     """Turn one query's scores into shares, zero outside `low` up to `high`. Returns their sum."""
     # A position always falls in the same lane, so the order of the sum is fixed by position.
     first, last = low // LANES, (high - 1) // LANES
@@ -211,7 +213,7 @@ def _attend(form: int) -> Task:
             for query in range(height):
                 end, own = position + (first + query) // group + 1, shifted(scores, query * LANES)
                 cap = as_float(args[OWN + 6])
-                sums[query] = _soften(own, height * LANES, blocks, max(0, end - window), end, cap)
+                sums[query] = _softmax(own, height * LANES, blocks, max(0, end - window), end, cap)
             for lane in range(0, head_size, PANEL):
                 values = keys + (depth + lane) * BLOCK_SIZE * size
                 into, shares = address_of(mixed, 0), address_of(scores, 0)

@@ -19,7 +19,7 @@ from triolet.kernels.cpu.routing import combine, route
 from triolet.kernels.interface import (
     Activation,
     Attention,
-    Layout,
+    BatchLayout,
     Norm,
     Quantized,
     Routing,
@@ -96,12 +96,17 @@ class CpuKernels:
         self._launch(rowwise.activate(out, x, activation))
 
     def rotate_and_store(
-        self, qkv: Tensor, attention: Attention, layout: Layout, cache: paged.Cache
+        self, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: paged.Cache
     ) -> None:
         self._launch(paged.rotate_and_store(qkv, attention, layout, cache))
 
     def attend(
-        self, out: Tensor, qkv: Tensor, attention: Attention, layout: Layout, cache: paged.Cache
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        attention: Attention,
+        layout: BatchLayout,
+        cache: paged.Cache,
     ) -> None:
         self._launch(paged.attend(out, qkv, attention, layout, cache))
 

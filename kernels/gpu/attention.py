@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triolet.kernels.gpu.ragged import between, find_tile, most_tiles
-from triolet.kernels.interface import BLOCK_SIZE, Attention, Layout
+from triolet.kernels.interface import BLOCK_SIZE, Attention, BatchLayout
 from triolet.kernels.plain import PlainCache
 
 PAGE = tl.constexpr(BLOCK_SIZE)
@@ -23,7 +23,7 @@ def attend(
     out: Tensor,
     qkv: Tensor,
     attention: Attention,
-    layout: Layout,
+    layout: BatchLayout,
     cache: PlainCache,
     fixed: bool,
     is_hopper: bool,

@@ -11,7 +11,7 @@ from triolet.kernels.gpu import rowwise
 from triolet.kernels.gpu.attention import attend
 from triolet.kernels.gpu.matmul import matmul
 from triolet.kernels.gpu.packing import DeviceMatrix, pack
-from triolet.kernels.interface import Activation, Attention, Layout, Norm, Quantized, Routing
+from triolet.kernels.interface import Activation, Attention, BatchLayout, Norm, Quantized, Routing
 from triolet.kernels.plain import PlainCache, PlainKernels
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -88,11 +88,11 @@ class TritonKernels:
         matmul(out, x, experts, routing, self._deterministic)
 
     def rotate_and_store(
-        self, qkv: Tensor, attention: Attention, layout: Layout, cache: PlainCache
+        self, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
     ) -> None:
         rowwise.rotate_and_store(qkv, attention, layout, cache)
 
     def attend(
-        self, out: Tensor, qkv: Tensor, attention: Attention, layout: Layout, cache: PlainCache
+        self, out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
     ) -> None:
         attend(out, qkv, attention, layout, cache, self._deterministic, self._is_hopper)

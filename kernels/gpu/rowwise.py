@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triolet.kernels.interface import Activation, Attention, Layout, Norm
+from triolet.kernels.interface import Activation, Attention, BatchLayout, Norm
 from triolet.kernels.plain import PlainCache
 
 ACTIVATION_TILE = 1024
@@ -85,7 +85,9 @@ def _activate(
     tl.store(out + row * WIDTH + column, value, inside)
 
 
-def rotate_and_store(qkv: Tensor, attention: Attention, layout: Layout, cache: PlainCache) -> None:
+def rotate_and_store(
+    qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
+) -> None:
     norms = [
         part
         for norm in (attention.query_norm, attention.key_norm)

@@ -7,7 +7,7 @@ from torch import Tensor
 from triolet.kernels.interface import Quantized
 from triolet.model.checkpoint.tensors import FLOATS, TensorSource, unknown_tensor
 from triolet.model.errors import LoadError
-from triolet.model.quantization.formats import Format
+from triolet.model.quantization.formats import QuantizationFormat
 from triolet.model.quantization.regroup import regroup
 
 Weight = Tensor | Quantized
@@ -20,7 +20,7 @@ _ALL = slice(None)
 
 
 @attrs.frozen
-class Part:
+class WeightSlice:
     """Some rows and columns of the `[outputs, inputs]` layer called `name`."""
 
     name: str
@@ -37,10 +37,10 @@ def cut(span: range) -> slice:
 @attrs.frozen
 class LinearReader:
     source: TensorSource
-    format: Format | None
+    format: QuantizationFormat | None
     transposed: bool = False
 
-    def bias(self, part: Part, expected: bool) -> Tensor | None:
+    def bias(self, part: WeightSlice, expected: bool) -> Tensor | None:
         if not expected and not self._has(part, "bias"):
             return None
         bias = self.source.read(f"{part.name}.bias", (part.outputs,), (cut(part.rows),))
@@ -48,7 +48,7 @@ class LinearReader:
             raise unknown_tensor(f"{part.name}.bias")
         return bias if expected else None
 
-    def weight(self, part: Part) -> Weight:
+    def weight(self, part: WeightSlice) -> Weight:
         name, shape = f"{part.name}.weight", (part.outputs, part.inputs)
         if (format := self.format) is not None:
             if self._has(part, "qweight") and format.method in ("awq", "gptq"):
@@ -63,7 +63,7 @@ class LinearReader:
             return self.source.read(name, shape[::-1], (cut(part.columns), cut(part.rows))).T
         return self.source.read(name, shape, (cut(part.rows), cut(part.columns)))
 
-    def _has(self, part: Part, tensor: str) -> bool:
+    def _has(self, part: WeightSlice, tensor: str) -> bool:
         return self.source.shape_of(f"{part.name}.{tensor}") is not None
 
     def _codes(
@@ -88,7 +88,7 @@ class LinearReader:
             codes = codes[:, :, _AWQ_NIBBLE_OF]
         return codes.flatten(1).narrow(1, wanted.start % run, len(wanted)).movedim(1, axis)
 
-    def _awq_or_gptq(self, part: Part, format: Format) -> Quantized:
+    def _awq_or_gptq(self, part: WeightSlice, format: QuantizationFormat) -> Quantized:
         """Both store the transpose. AWQ packs along its outputs, and GPTQ along its inputs."""
         name, group = part.name, format.group or part.inputs
         groups = -(-part.inputs // group), part.outputs
@@ -99,7 +99,7 @@ class LinearReader:
         group_of = self._group_of(part, "g_idx", group, groups[0])
         return regroup(codes.T, scales.T, (zeros.T + format.zero_offset) & 15, group_of)
 
-    def _packed(self, part: Part, format: Format) -> Quantized:
+    def _packed(self, part: WeightSlice, format: QuantizationFormat) -> Quantized:
         """compressed-tensors shifts signed codes by half their range, and packs along inputs."""
         name, shape = f"{part.name}.weight_packed", (part.outputs, part.inputs)
         self.source.unread.discard(f"{part.name}.weight_shape")
@@ -107,7 +107,7 @@ class LinearReader:
         codes = self._codes(name, shape, (part.rows, part.columns), 1, bits)
         return self._scaled(part, format, codes if bits == 4 else (codes ^ 128).view(torch.int8))
 
-    def _scaled(self, part: Part, format: Format, codes: Tensor) -> Quantized:
+    def _scaled(self, part: WeightSlice, format: QuantizationFormat, codes: Tensor) -> Quantized:
         """There is a scale for the whole layer, or for each output, group or block."""
         suffix = "weight_scale_inv" if self._has(part, "weight_scale_inv") else "weight_scale"
         name = f"{part.name}.{suffix}"
@@ -126,7 +126,7 @@ class LinearReader:
                 zeros = self._codes(f"{part.name}.weight_zero_point", (bands, groups), spans, 0)
         return regroup(codes, scales, zeros, self._group_of(part, "weight_g_idx", group, groups))
 
-    def _group_of(self, part: Part, tensor: str, group: int, groups: int) -> Tensor:
+    def _group_of(self, part: WeightSlice, tensor: str, group: int, groups: int) -> Tensor:
         if not self._has(part, tensor):
             return torch.tensor(part.columns) // group
         name, where = f"{part.name}.{tensor}", (cut(part.columns),)

@@ -11,10 +11,15 @@ from tqdm import tqdm
 
 from triolet.kernels.interface import Attention, Kernels, Norm, Quantized
 from triolet.kernels.plain import dequantize
-from triolet.model.checkpoint.linear_reader import ACTIVATION_SCALES, LinearReader, Part, Weight
+from triolet.model.checkpoint.linear_reader import (
+    ACTIVATION_SCALES,
+    LinearReader,
+    Weight,
+    WeightSlice,
+)
 from triolet.model.checkpoint.tensors import TensorSource, unknown_tensor
 from triolet.model.errors import LoadError
-from triolet.model.networks.architecture import Experts, LayerShape
+from triolet.model.networks.architecture import Experts, LayerConfig
 from triolet.model.networks.parameters import Layer, Matrix, Mlp, Parameters, Projection
 from triolet.model.networks.rotary import rotary_table
 from triolet.model.networks.shard import Shard
@@ -35,10 +40,10 @@ class ParameterReader:
     ) -> None:
         self._shard, self._source, self._kernels = shard, source, kernels
         self._dtype, self._quantization = dtype, quantization
-        self._shape = shape = shard.shape
-        self._names = names = shape.names
-        self._linears = LinearReader(source, shape.format, shape.transposed)
-        self._tables = LinearReader(source, shape.format)
+        self._arch = arch = shard.arch
+        self._names = names = arch.names
+        self._linears = LinearReader(source, arch.format, arch.transposed)
+        self._tables = LinearReader(source, arch.format)
         found = (
             root for root in names.roots if source.shape_of(f"{root}{names.final_norm}.weight")
         )
@@ -47,24 +52,24 @@ class ParameterReader:
 
         @cache
         def rotary(key: str | None) -> Tensor | None:
-            table = rotary_table(shape, key, positions)
+            table = rotary_table(arch, key, positions)
             return None if table is None else table.to(kernels.device)
 
         self._rotary = rotary
 
     def read_all(self, check_stop: Callable[[], None]) -> Parameters:
-        parameters = self.read(range(len(self._shape.layers)), check_stop)
-        unused = self._names.unused + (f"|{ACTIVATION_SCALES}" if self._shape.format else "")
+        parameters = self.read(range(len(self._arch.layers)), check_stop)
+        unused = self._names.unused + (f"|{ACTIVATION_SCALES}" if self._arch.format else "")
         if unknown := [name for name in self._source.unread if not re.search(unused, name)]:
             raise unknown_tensor(min(unknown))
         return parameters
 
     def read(self, indices: Sequence[int], check_stop: Callable[[], None]) -> Parameters:
-        shape, names, root = self._shape, self._names, self._root
+        arch, names, root = self._arch, self._names, self._root
         embedding, head = self._embedding_and_head()
         positions = None
         if names.positions is not None:
-            size = shape.max_positions, shape.hidden_size
+            size = arch.max_positions, arch.hidden_size
             positions = self._kernels.pack(
                 self._source.read(f"{root}{names.positions}.weight", size)
             )
@@ -74,7 +79,7 @@ class ParameterReader:
             for index in bar:
                 check_stop()
                 layers.append(
-                    self._layer(f"{root}{names.layer.format(index)}.", shape.layers[index])
+                    self._layer(f"{root}{names.layer.format(index)}.", arch.layers[index])
                 )
         return Parameters(
             embedding=embedding,
@@ -86,11 +91,13 @@ class ParameterReader:
         )
 
     def _embedding_and_head(self) -> tuple[Matrix, Matrix]:
-        shape, source = self._shape, self._source
+        arch, source = self._arch, self._source
 
         def read(name: str) -> Weight:
-            size = shape.vocab_size, shape.hidden_size
-            return self._tables.weight(Part(name, *size, self._shard.vocabulary, range(size[1])))
+            size = arch.vocab_size, arch.hidden_size
+            return self._tables.weight(
+                WeightSlice(name, *size, self._shard.vocabulary, range(size[1]))
+            )
 
         def pack(table: Weight) -> Matrix:
             # Four bits cost far more in a table than in a layer.
@@ -98,75 +105,78 @@ class ParameterReader:
 
         name = self._root + self._names.embedding
         stored = [h for h in self._names.heads if any(n.startswith(f"{h}.") for n in source.unread)]
-        if shape.tied_embeddings and stored and not source.shape_of(f"{name}.weight"):
+        if arch.tied_embeddings and stored and not source.shape_of(f"{name}.weight"):
             name = stored.pop(0)  # of two tensors that are one, some tools keep only the head
         table = _as_floats(read(name))
         embedding = pack(table)
-        if shape.tied_embeddings and not stored:
+        if arch.tied_embeddings and not stored:
             return embedding, embedding
         head = read((stored or self._names.heads)[0])
         # transformers, too, unties a stored head that differs from the embedding.
-        is_copy = shape.tied_embeddings and isinstance(head, Tensor) and torch.equal(head, table)
+        is_copy = arch.tied_embeddings and isinstance(head, Tensor) and torch.equal(head, table)
         return embedding, embedding if is_copy else pack(head)
 
-    def _layer(self, prefix: str, layer: LayerShape) -> Layer:
-        shape, names, shard = self._shape, self._names, self._shard
+    def _layer(self, prefix: str, layer: LayerConfig) -> Layer:
+        arch, names, shard = self._arch, self._names, self._shard
 
-        def optional_norm(name: str | None, width: int = shape.hidden_size) -> Norm | None:
+        def optional_norm(name: str | None, width: int = arch.hidden_size) -> Norm | None:
             return None if name is None else self._norm(prefix + name, width)
 
         attention = Attention(
             heads=len(shard.heads),
             kv_heads=len(shard.kv_heads),
-            head_size=shape.head_size,
+            head_size=arch.head_size,
             scale=layer.scale,
             rotary=self._rotary(layer.rotary_key),
-            query_norm=optional_norm(names.query_norm, shape.head_size),
-            key_norm=optional_norm(names.key_norm, shape.head_size),
+            query_norm=optional_norm(names.query_norm, arch.head_size),
+            key_norm=optional_norm(names.key_norm, arch.head_size),
             window=layer.window,
-            soft_cap=shape.attention_soft_cap,
+            soft_cap=arch.attention_soft_cap,
         )
         queries, keys = (
             (
-                total * shape.head_size,
-                range(own.start * shape.head_size, own.stop * shape.head_size),
+                total * arch.head_size,
+                range(own.start * arch.head_size, own.stop * arch.head_size),
             )
-            for total, own in ((shape.heads, shard.heads), (shape.kv_heads, shard.kv_heads))
+            for total, own in ((arch.heads, shard.heads), (arch.kv_heads, shard.kv_heads))
         )
         attention_norm = self._norm(prefix + names.attention_norm)
-        parts = self._widening([prefix + name for name in names.qkv], [queries, keys, keys])
+        parts = self._column_parallel([prefix + name for name in names.qkv], [queries, keys, keys])
         weights = [self._linears.weight(part) for part in parts]
-        biases = [self._linears.bias(part, shape.qkv_bias) for part in parts]
+        biases = [self._linears.bias(part, arch.qkv_bias) for part in parts]
         self._bound_kv(weights[1:], biases[1:], attention_norm, attention.key_norm)
         return Layer(
             attention_norm=attention_norm,
             qkv=self._pack(parts, weights, biases),
             attention=attention,
             attention_out=self._project(
-                [self._narrowing(prefix + names.attention_out, *queries)], shape.attention_out_bias
+                [self._row_parallel(prefix + names.attention_out, *queries)],
+                arch.attention_out_bias,
             ),
             attention_out_norm=optional_norm(names.attention_out_norm),
             mlp_norm=self._norm(prefix + names.mlp_norm),
-            mlp=self._experts(prefix, shape.experts)
-            if layer.has_experts and shape.experts
+            mlp=self._experts(prefix, arch.experts)
+            if layer.has_experts and arch.experts
             else self._mlp(prefix),
             mlp_out_norm=optional_norm(names.mlp_out_norm),
         )
 
     def _mlp(self, prefix: str) -> Mlp:
-        shape, names = self._shape, self._names
-        inner = shape.inner_size, self._shard.inner(shape.inner_size)
-        gate_up = self._widening([prefix + n for n in names.gate_up], [inner] * (1 + shape.gated))
+        arch, names = self._arch, self._names
+        inner = arch.inner_size, self._shard.inner(arch.inner_size)
+        gate_up = self._column_parallel(
+            [prefix + n for n in names.gate_up], [inner] * (1 + arch.gated)
+        )
         return Mlp(
-            gate_up=self._project(gate_up, shape.mlp_bias),
-            down=self._project([self._narrowing(prefix + names.down, *inner)], shape.mlp_bias),
+            gate_up=self._project(gate_up, arch.mlp_bias),
+            down=self._project([self._row_parallel(prefix + names.down, *inner)], arch.mlp_bias),
         )
 
     def _experts(self, prefix: str, experts: Experts) -> Mlp:
-        names, hidden = self._names, self._shape.hidden_size
+        names, hidden = self._names, self._arch.hidden_size
         inner = experts.inner_size, self._shard.inner(experts.inner_size)
 
-        def read(part: Part) -> Weight:
+        def read(part: WeightSlice) -> Weight:
             self._linears.bias(part, expected=False)
             return self._convert(self._linears.weight(part), self._quantization)
 
@@ -178,8 +188,8 @@ class ParameterReader:
         pairs, downs = [], []
         for index in range(experts.count):
             own = [prefix + name.format(index) for name in names.expert_gate_up]
-            pairs.append([read(part) for part in self._widening(own, [inner, inner])])
-            downs.append(read(self._narrowing(prefix + names.expert_down.format(index), *inner)))
+            pairs.append([read(part) for part in self._column_parallel(own, [inner, inner])])
+            downs.append(read(self._row_parallel(prefix + names.expert_down.format(index), *inner)))
         stacked = [both for pair in pairs if (both := stack(pair)) is not None]
         gate_up: Projection
         if len(stacked) == len(pairs):
@@ -187,36 +197,38 @@ class ParameterReader:
         else:
             gate_up = tuple(pack(half, len(inner[1])) for half in zip(*pairs, strict=True))
         size = experts.count, hidden
-        router = self._linears.weight(Part(prefix + names.router, *size, *map(range, size)))
+        router = self._linears.weight(WeightSlice(prefix + names.router, *size, *map(range, size)))
         return Mlp(
             gate_up=gate_up,
             down=(pack(downs, hidden),),
             router=self._kernels.pack(self._convert(_as_floats(router), None)),
         )
 
-    def _widening(self, names: list[str], outputs: list[tuple[int, range]]) -> list[Part]:
+    def _column_parallel(
+        self, names: list[str], outputs: list[tuple[int, range]]
+    ) -> list[WeightSlice]:
         """Layers that read the hidden state, each with its outputs: how many, and this rank's."""
-        inputs, parts, start = self._shape.hidden_size, [], 0
+        inputs, parts, start = self._arch.hidden_size, [], 0
         for index, (count, own) in enumerate(outputs):
             if len(names) == len(outputs):
-                parts.append(Part(names[index], count, inputs, own, range(inputs)))
+                parts.append(WeightSlice(names[index], count, inputs, own, range(inputs)))
             else:
                 rows, total = range(start + own.start, start + own.stop), sum(n for n, _ in outputs)
-                parts.append(Part(names[0], total, inputs, rows, range(inputs)))
+                parts.append(WeightSlice(names[0], total, inputs, rows, range(inputs)))
             start += count
         return parts
 
-    def _narrowing(self, name: str, inputs: int, own: range) -> Part:
-        return Part(name, self._shape.hidden_size, inputs, range(self._shape.hidden_size), own)
+    def _row_parallel(self, name: str, inputs: int, own: range) -> WeightSlice:
+        return WeightSlice(name, self._arch.hidden_size, inputs, range(self._arch.hidden_size), own)
 
-    def _project(self, parts: list[Part], has_bias: bool) -> Projection:
+    def _project(self, parts: list[WeightSlice], has_bias: bool) -> Projection:
         biases = [self._linears.bias(part, has_bias) for part in parts]
         if parts[0].columns.start:  # the ranks' products are summed, so only the first adds it
             biases = [None] * len(parts)
         return self._pack(parts, [self._linears.weight(part) for part in parts], biases)
 
     def _pack(
-        self, parts: list[Part], weights: list[Weight], biases: list[Tensor | None]
+        self, parts: list[WeightSlice], weights: list[Weight], biases: list[Tensor | None]
     ) -> Projection:
         pack, widths = self._kernels.pack, [len(part.rows) for part in parts]
         weights = [self._convert(weight, self._quantization) for weight in weights]
@@ -233,14 +245,14 @@ class ParameterReader:
         return weight.to(self._dtype or weight.dtype)
 
     def _norm(self, name: str, width: int | None = None) -> Norm:
-        shape = self._shape
+        arch = self._arch
 
         def read(kind: str) -> Tensor:
-            stored = self._source.read(f"{name}.{kind}", (width or shape.hidden_size,))
+            stored = self._source.read(f"{name}.{kind}", (width or arch.hidden_size,))
             return stored.to(self._kernels.device, torch.float32, copy=True)
 
-        bias = read("bias") if shape.norm_bias else None
-        return Norm(read("weight") + shape.norm_offset, shape.norm_eps, bias)
+        bias = read("bias") if arch.norm_bias else None
+        return Norm(read("weight") + arch.norm_offset, arch.norm_eps, bias)
 
     def _bound_kv(
         self, weights: list[Weight], biases: list[Tensor | None], norm: Norm, key_norm: Norm | None

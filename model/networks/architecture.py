@@ -4,11 +4,11 @@ import attrs
 from transformers import PreTrainedConfig
 
 from triolet.kernels.interface import Activation
-from triolet.model.quantization.formats import Format
+from triolet.model.quantization.formats import QuantizationFormat
 
 
 @attrs.frozen(kw_only=True)
-class Names:
+class TensorNames:
     """What a family calls its tensors. The defaults are Llama's."""
 
     roots: tuple[str, ...] = ("model.", "")  # the first under which the final norm is found
@@ -43,7 +43,7 @@ class Experts:
 
 
 @attrs.frozen(kw_only=True)
-class LayerShape:
+class LayerConfig:
     scale: float  # of attention scores
     window: int | None = None
     rotary_key: str | None = None  # where `rope_parameters` has a set for each kind of layer
@@ -56,7 +56,7 @@ class Architecture:
     vocab_size: int
     hidden_size: int
     inner_size: int
-    layers: tuple[LayerShape, ...]
+    layers: tuple[LayerConfig, ...]
     heads: int
     kv_heads: int
     head_size: int
@@ -64,8 +64,8 @@ class Architecture:
     norm_eps: float
     activation: Activation
     tied_embeddings: bool
-    names: Names = Names()
-    format: Format | None = None
+    names: TensorNames = TensorNames()
+    format: QuantizationFormat | None = None
     experts: Experts | None = None
     gated: bool = True
     transposed: bool = False  # matrices are stored as [inputs, outputs]

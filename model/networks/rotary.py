@@ -21,25 +21,25 @@ def longest_context(config: Any) -> int:
     return max(stated, int(original * (parameters["factor"] or 1)))
 
 
-def short_context(shape: Architecture) -> int | None:
+def short_context(arch: Architecture) -> int | None:
     """The length past which transformers changes every angle of a sequence, if there is one."""
-    parameters = getattr(shape.config, "rope_parameters", None) or {}
+    parameters = getattr(arch.config, "rope_parameters", None) or {}
     if parameters.get("rope_type") == "longrope":
         return int(parameters["original_max_position_embeddings"])
     is_dynamic = parameters.get("rope_type") == "dynamic"
-    return int(shape.config.max_position_embeddings) if is_dynamic else None
+    return int(arch.config.max_position_embeddings) if is_dynamic else None
 
 
-def check_rotary(shape: Architecture) -> None:
-    for key in {layer.rotary_key for layer in shape.layers}:
-        rotary_table(shape, key, 1)
+def check_rotary(arch: Architecture) -> None:
+    for key in {layer.rotary_key for layer in arch.layers}:
+        rotary_table(arch, key, 1)
 
 
-def rotary_table(shape: Architecture, key: str | None, positions: int) -> Tensor | None:
+def rotary_table(arch: Architecture, key: str | None, positions: int) -> Tensor | None:
     """[positions, rotated width]: cosines, then sines, rounded as transformers rounds them."""
-    if not (width := int(shape.head_size * shape.rotated_share)):
+    if not (width := int(arch.head_size * arch.rotated_share)):
         return None
-    config: Any = shape.config
+    config: Any = arch.config
     parameters = config.rope_parameters if key is None else config.rope_parameters[key]
     if (kind := parameters["rope_type"]) not in _KINDS:
         raise unsupported("rope_type", kind)
@@ -48,7 +48,7 @@ def rotary_table(shape: Architecture, key: str | None, positions: int) -> Tensor
         frequencies, gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
     else:
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=positions, layer_type=key)
-    if 2 * len(frequencies) != width or width > shape.head_size:
+    if 2 * len(frequencies) != width or width > arch.head_size:
         raise ValueError(f"{2 * len(frequencies)} rotated elements do not suit the head size")
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
     return torch.cat([angles.cos(), angles.sin()], dim=1) * gain

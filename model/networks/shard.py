@@ -11,44 +11,44 @@ def _share(total: int, index: int, count: int, unit: int = 1) -> range:
     return range(units * index // count * unit, units * (index + 1) // count * unit)
 
 
-def _divides(shape: Architecture, ranks: int) -> bool:
+def _divides(arch: Architecture, ranks: int) -> bool:
     """A rank holds whole KV heads with their query heads, or a part of one KV head's."""
-    return ranks <= shape.kv_heads or (ranks % shape.kv_heads == 0 and ranks <= shape.heads)
+    return ranks <= arch.kv_heads or (ranks % arch.kv_heads == 0 and ranks <= arch.heads)
 
 
-def check_ranks(shape: Architecture, ranks: int) -> None:
-    if not _divides(shape, ranks):
-        sizes = ", ".join(str(n) for n in range(1, shape.heads + 1) if _divides(shape, n))
+def check_ranks(arch: Architecture, ranks: int) -> None:
+    if not _divides(arch, ranks):
+        sizes = ", ".join(str(n) for n in range(1, arch.heads + 1) if _divides(arch, n))
         raise LoadError(
-            f"--tensor-parallel-size {ranks} does not divide this model's {shape.heads} heads "
-            f"and {shape.kv_heads} KV heads; these sizes do: {sizes}"
+            f"--tensor-parallel-size {ranks} does not divide this model's {arch.heads} heads "
+            f"and {arch.kv_heads} KV heads; these sizes do: {sizes}"
         )
 
 
 @attrs.frozen
 class Shard:
-    shape: Architecture
+    arch: Architecture
     rank: int = 0
     ranks: int = 1
 
     @property
     def kv_heads(self) -> range:
-        total = self.shape.kv_heads
+        total = self.arch.kv_heads
         if self.ranks <= total:
             return _share(total, self.rank, self.ranks)
         return _share(total, self.rank // (self.ranks // total), total)
 
     @property
     def heads(self) -> range:
-        group = self.shape.heads // self.shape.kv_heads
-        copies = max(1, self.ranks // self.shape.kv_heads)
+        group = self.arch.heads // self.arch.kv_heads
+        copies = max(1, self.ranks // self.arch.kv_heads)
         own = _share(group * len(self.kv_heads), self.rank % copies, copies)
         first = group * self.kv_heads.start
         return range(first + own.start, first + own.stop)
 
     @property
     def vocabulary(self) -> range:
-        return _share(self.shape.vocab_size, self.rank, self.ranks)
+        return _share(self.arch.vocab_size, self.rank, self.ranks)
 
     def inner(self, size: int) -> range:
         """Cut between groups of quantized weights, where that leaves the shares about even."""

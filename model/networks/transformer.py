@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triolet.kernels.interface import Kernels, Layout, Norm, Routing
+from triolet.kernels.interface import BatchLayout, Kernels, Norm, Routing
 from triolet.model.networks.parameters import Layer, Matrix, Mlp, Parameters, Projection, width_of
 from triolet.model.networks.shard import Shard
-from triolet.model.parallel.collectives import Group
+from triolet.model.parallel.collectives import TensorParallelGroup
 
 
 class Transformer:
@@ -21,25 +21,25 @@ class Transformer:
         kernels: Kernels[Any, Any],
         max_rows: int,
         max_logit_rows: int,
-        group: Group | None = None,
+        group: TensorParallelGroup | None = None,
     ) -> None:
-        self.shape = shape = shard.shape
+        self.arch = arch = shard.arch
         self.parameters = parameters
         self.kernels = kernels
         self.group = group
         self._shard = shard
         self._max_rows = max_rows
         self._buffers: dict[tuple[str, int], Tensor] = {}
-        size = max_logit_rows, shape.vocab_size
+        size = max_logit_rows, arch.vocab_size
         self.logits = torch.empty(size, dtype=torch.float32, device=kernels.device)
 
     def new_caches(self, blocks: int, dtype: torch.dtype) -> list[Any]:
         layers = self.parameters.layers
         return [self.kernels.new_cache(blocks, layer.attention, dtype) for layer in layers]
 
-    def forward(self, tokens: Tensor, layout: Layout, caches: Sequence[Any]) -> None:
+    def forward(self, tokens: Tensor, layout: BatchLayout, caches: Sequence[Any]) -> None:
         """Write each row's K and V to the caches, and keep its last hidden state."""
-        kernels, parameters, size = self.kernels, self.parameters, self.shape.hidden_size
+        kernels, parameters, size = self.kernels, self.parameters, self.arch.hidden_size
         residual = self._buffer("residual", len(tokens), size)
         hidden = self._buffer("hidden", len(tokens), size)
         # Each norm also adds the branch before it to the residual.
@@ -62,20 +62,22 @@ class Transformer:
 
     def project(self, rows: Tensor) -> None:
         """Fill the first rows of `logits`, from these rows of the latest `forward`."""
-        kernels, size, own = self.kernels, self.shape.hidden_size, self._shard.vocabulary
+        kernels, size, own = self.kernels, self.arch.hidden_size, self._shard.vocabulary
         chosen, logits = self._buffer("chosen", len(rows), size), self.logits[: len(rows)]
         kernels.gather(chosen, self._buffer("hidden", self._max_rows, size), rows)
         kernels.matmul(logits[:, own.start : own.stop], chosen, self.parameters.head)
         if self.group is not None:
-            shares = [Shard(self.shape, r, self.group.size) for r in range(self.group.size)]
-            kernels.call(partial(self.group.join, logits, [share.vocabulary for share in shares]))
-        if self.shape.logit_soft_cap:
-            kernels.soft_cap(logits, self.shape.logit_soft_cap)
+            shares = [Shard(self.arch, r, self.group.size) for r in range(self.group.size)]
+            kernels.call(
+                partial(self.group.all_gather, logits, [share.vocabulary for share in shares])
+            )
+        if self.arch.logit_soft_cap:
+            kernels.soft_cap(logits, self.arch.logit_soft_cap)
 
     def _embed(self, out: Tensor, tokens: Tensor) -> None:
         table, scale, own = (
             self.parameters.embedding,
-            self.shape.embedding_scale,
+            self.arch.embedding_scale,
             self._shard.vocabulary,
         )
         if self.group is None:
@@ -93,7 +95,7 @@ class Transformer:
         self.kernels.call(drop_foreign)
         self._end_branch(out, None)
 
-    def _attention(self, hidden: Tensor, layer: Layer, layout: Layout, cache: Any) -> None:
+    def _attention(self, hidden: Tensor, layer: Layer, layout: BatchLayout, cache: Any) -> None:
         kernels, attention, rows = self.kernels, layer.attention, len(hidden)
         qkv = self._buffer("qkv", rows, width_of(layer.qkv))
         attended = self._buffer("attended", rows, attention.heads * attention.head_size)
@@ -105,13 +107,13 @@ class Transformer:
     def _mlp(self, hidden: Tensor, mlp: Mlp) -> None:
         kernels, rows, width = self.kernels, len(hidden), width_of(mlp.gate_up)
         gate_up = self._buffer("gate and up", rows, width)
-        activated = self._buffer("activated", rows, width // (1 + self.shape.gated))
+        activated = self._buffer("activated", rows, width // (1 + self.arch.gated))
         _apply(kernels.matmul, gate_up, hidden, mlp.gate_up)
-        kernels.activate(activated, gate_up, self.shape.activation)
+        kernels.activate(activated, gate_up, self.arch.activation)
         _apply(kernels.matmul, hidden, activated, mlp.down)
 
     def _experts(self, hidden: Tensor, mlp: Mlp) -> None:
-        kernels, experts, rows = self.kernels, self.shape.experts, len(hidden)
+        kernels, experts, rows = self.kernels, self.arch.experts, len(hidden)
         assert experts is not None
         chosen, width = experts.chosen, width_of(mlp.gate_up)
 
@@ -126,19 +128,19 @@ class Transformer:
             starts=self._buffer("starts", 1, experts.count + 1, torch.int32)[0],
         )
         gate_up, activated = of_pairs("gate and up", width), of_pairs("activated", width // 2)
-        outputs = of_pairs("outputs", self.shape.hidden_size)
+        outputs = of_pairs("outputs", self.arch.hidden_size)
         multiply = partial(kernels.expert_matmul, routing=routing)
 
         kernels.matmul(scores, hidden, mlp.router)
         kernels.route(routing, scores, experts.renormalise)
         _apply(multiply, gate_up, hidden, mlp.gate_up)
-        kernels.activate(activated, gate_up, self.shape.activation)
+        kernels.activate(activated, gate_up, self.arch.activation)
         _apply(multiply, outputs, activated, mlp.down)
         kernels.combine(hidden, outputs, routing)
 
     def _end_branch(self, hidden: Tensor, norm: Norm | None) -> None:
         if self.group is not None:
-            self.kernels.call(partial(self.group.add_up, hidden))
+            self.kernels.call(partial(self.group.all_reduce, hidden))
         if norm is not None:
             self.kernels.norm(hidden, hidden, norm)
 

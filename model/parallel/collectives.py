@@ -20,10 +20,10 @@ from triolet.model.runtime.staging import StepShape
 
 distributed: Any = torch.distributed  # its annotations cover little of what a group can do
 
-PULSE_SECONDS = 1.0
+HEARTBEAT_SECONDS = 1.0
 SILENCE = timedelta(seconds=8)  # after which a rank counts as hung, or its link as cut
 MEETING = timedelta(minutes=30)  # another machine may still be downloading
-# Ranks wait in a collective for as long as the server is idle. The pulse is what ends a bad wait.
+# Ranks wait in a collective for as long as the server is idle. The heartbeat ends a bad wait.
 FOREVER = timedelta(days=3650)
 
 
@@ -58,7 +58,7 @@ def _gloo(store: Any, member: Membership, timeout: timedelta) -> Any:
     return kind(store, member.rank, member.size, options)
 
 
-def keep_pulse(member: Membership, stop: threading.Event) -> None:
+def run_heartbeat(member: Membership, stop: threading.Event) -> None:
     """Meet the other ranks every second, idle or busy. Raises as soon as one fails to come."""
 
     def check_stop() -> None:
@@ -66,15 +66,15 @@ def keep_pulse(member: Membership, stop: threading.Event) -> None:
             raise RankLost("stopped before every rank arrived")
 
     try:
-        group = _gloo(_meet(member, "pulse", check_stop), member, SILENCE)
-        while not stop.wait(PULSE_SECONDS):
+        group = _gloo(_meet(member, "heartbeat", check_stop), member, SILENCE)
+        while not stop.wait(HEARTBEAT_SECONDS):
             group.barrier().wait()
     except (RuntimeError, RankLost) as error:
         if not stop.is_set():
             raise RankLost(f"a rank died or stopped answering: {one_line(error)[:200]}") from error
 
 
-class Group:
+class TensorParallelGroup:
     def __init__(
         self,
         member: Membership,
@@ -109,14 +109,14 @@ class Group:
         rows, logit_rows, words, decoding, replayed = message.tolist()
         return StepShape(rows, logit_rows, words, bool(decoding), bool(replayed)) if rows else None
 
-    def least(self, value: int) -> int:
+    def all_reduce_min(self, value: int) -> int:
         return int(self._gather(self._hosts, torch.tensor([value])).min())
 
-    def share(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
         """Give every rank the first one's values."""
         self._devices.broadcast([tensor]).wait()
 
-    def add_up(self, tensor: Tensor) -> None:
+    def all_reduce(self, tensor: Tensor) -> None:
         if not self._in_order:
             self._devices.allreduce([tensor]).wait()
             return
@@ -126,7 +126,7 @@ class Group:
         for term in rest:
             tensor += term
 
-    def join(self, tensor: Tensor, columns: Sequence[range]) -> None:
+    def all_gather(self, tensor: Tensor, columns: Sequence[range]) -> None:
         """Fill in the columns that each of the other ranks has computed."""
         own = columns[self.rank]
         padded = tensor.new_zeros(len(tensor), max(map(len, columns)))

@@ -8,7 +8,7 @@ from triolet.model.errors import LoadError, one_line, unsupported
 
 
 @attrs.frozen(kw_only=True)
-class Format:
+class QuantizationFormat:
     """Which layers are quantized, and in how many groups, is read from their tensors."""
 
     method: Literal["awq", "gptq", "fp8", "compressed-tensors"]
@@ -19,7 +19,7 @@ class Format:
     quantizes_activations: bool = False
 
 
-def read_format(given: Any) -> Format | None:
+def read_format(given: Any) -> QuantizationFormat | None:
     if not given:
         return None
     try:
@@ -42,20 +42,20 @@ def _group(size: Any) -> int | None:
     return int(size) if size is not None and size > 0 else None
 
 
-def _read(given: dict[str, Any]) -> Format:
+def _read(given: dict[str, Any]) -> QuantizationFormat:
     match given["quant_method"]:
         case "awq":
             _setting(given, "version", "gemm")
             _setting(given, "format", "gemm")
             _setting(given, "zero_point", True)
             group = _group(given.get("group_size", 128))
-            return Format(method="awq", bits=_setting(given, "bits", 4), group=group)
+            return QuantizationFormat(method="awq", bits=_setting(given, "bits", 4), group=group)
         case "gptq":
             _setting(given, "is_marlin_format", False)
             _setting(given, "dynamic", {})
             _setting(given, "pack_dtype", "int32")
             layouts = [_setting(given, key, "gptq", "gptq_v2") for key in _GPTQ_LAYOUT_KEYS]
-            return Format(
+            return QuantizationFormat(
                 method="gptq",
                 bits=_setting(given, "bits", 4),
                 group=_group(given.get("group_size", 128)),
@@ -64,7 +64,7 @@ def _read(given: dict[str, Any]) -> Format:
         case "fp8":
             _setting(given, "fmt", "e4m3")
             outputs, group = map(_group, given.get("weight_block_size") or (None, None))
-            return Format(
+            return QuantizationFormat(
                 method="fp8", bits=8, group=group, block_outputs=outputs, quantizes_activations=True
             )
         case "compressed-tensors":
@@ -76,7 +76,7 @@ _GPTQ_LAYOUT_KEYS = ("checkpoint_format", "format")
 _LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 
 
-def _compressed_tensors(given: dict[str, Any]) -> Format:
+def _compressed_tensors(given: dict[str, Any]) -> QuantizationFormat:
     _setting(given, "format", *_LAYOUTS, "mixed-precision")
     _setting(given, "transform_config", {})
     _setting(given.get("sparsity_config") or {}, "format", "dense")
@@ -93,7 +93,7 @@ def _compressed_tensors(given: dict[str, Any]) -> Format:
         blocks.add(tuple(weights.get("block_structure") or (None, weights.get("group_size"))))
     # Where the schemes differ, each layer's sizes follow from the shape of its scales.
     outputs, group = map(_group, blocks.pop() if len(blocks) == 1 else (None, None))
-    return Format(
+    return QuantizationFormat(
         method="compressed-tensors",
         bits=bits,
         group=group,

@@ -23,7 +23,7 @@ OLDEST_FOR_TRITON = (8, 0)
 
 
 @attrs.frozen(kw_only=True)
-class Habits:
+class DeviceDefaults:
     sequences: int
     batched_tokens: int
     step_seconds: float | None
@@ -33,7 +33,7 @@ class Habits:
     pads: bool  # decode steps are padded to a few sizes, and only those are replayed
 
 
-CPU_HABITS = Habits(
+CPU_DEFAULTS = DeviceDefaults(
     sequences=64,
     batched_tokens=512,
     step_seconds=0.15,
@@ -42,7 +42,7 @@ CPU_HABITS = Habits(
     overlaps=False,
     pads=False,
 )
-GPU_HABITS = Habits(
+GPU_DEFAULTS = DeviceDefaults(
     sequences=256,
     batched_tokens=8192,
     step_seconds=None,
@@ -56,7 +56,7 @@ GPU_HABITS = Habits(
 @attrs.frozen
 class Backend:
     kernels: Kernels[Any, Any]
-    habits: Habits
+    defaults: DeviceDefaults
     is_triton: bool = False
     drop_captures: Callable[[], None] = lambda: None
 
@@ -78,14 +78,14 @@ def choose_device(options: ModelOptions, member: Membership) -> torch.device:
 
 @contextmanager
 def open_backend(
-    options: ModelOptions, member: Membership, shape: Architecture, stored: torch.dtype
+    options: ModelOptions, member: Membership, arch: Architecture, stored: torch.dtype
 ) -> Iterator[Backend]:
     """A back end that was asked for by name runs, or this raises."""
     device = choose_device(options, member)
     if device.type == "cuda":
         try:
             with torch.cuda.device(device):
-                yield _on_gpu(options, device, stored, shape.overflows_float16)
+                yield _on_gpu(options, device, stored, arch.overflows_float16)
         finally:
             torch.cuda.empty_cache()
         return
@@ -103,13 +103,15 @@ def open_backend(
             with open_cpu_kernels(
                 max(1, machine.compute_threads() // member.local_size)
             ) as kernels:
-                yield Backend(kernels, CPU_HABITS)
+                yield Backend(kernels, CPU_DEFAULTS)
             return
         if options.kernels == "cpu":
             raise LoadError("--kernels cpu needs AVX2, FMA and F16C, which this processor lacks")
         logger.warning("This processor lacks AVX2, so the slower torch kernels are used.")
     _refuse_deterministic(options)
-    yield Backend(PlainKernels(device, torch.float32), attrs.evolve(CPU_HABITS, speculative="off"))
+    yield Backend(
+        PlainKernels(device, torch.float32), attrs.evolve(CPU_DEFAULTS, speculative="off")
+    )
 
 
 def _on_gpu(
@@ -138,7 +140,7 @@ def _on_gpu(
     if options.kernels == "auto":
         logger.warning("%s, so the slower torch kernels are used.", too_old)
     _refuse_deterministic(options)
-    return Backend(PlainKernels(device, dtype), attrs.evolve(GPU_HABITS, pads=False))
+    return Backend(PlainKernels(device, dtype), attrs.evolve(GPU_DEFAULTS, pads=False))
 
 
 def _triton(options: ModelOptions, device: torch.device, dtype: torch.dtype) -> Backend:
@@ -151,7 +153,7 @@ def _triton(options: ModelOptions, device: torch.device, dtype: torch.dtype) -> 
         raise LoadError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to run on a CPU")
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     kernels = TritonKernels(device, dtype, options.deterministic, is_hopper)
-    return Backend(kernels, GPU_HABITS, is_triton=True, drop_captures=kernels.drop_graphs)
+    return Backend(kernels, GPU_DEFAULTS, is_triton=True, drop_captures=kernels.drop_graphs)
 
 
 def _refuse_deterministic(options: ModelOptions) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triolet.kernels.interface import Layout
+from triolet.kernels.interface import BatchLayout
 from triolet.model.networks.transformer import Transformer
 from triolet.model.runtime.interface import Capacity
 from triolet.model.runtime.staging import StepShape, most_words, sections_of, spans_of
@@ -17,7 +17,7 @@ KEPT_CAPTURES = 128  # a CPU meets hundreds of sizes, and captures one in millis
 Call = Callable[[], None]
 
 
-class Stepper:
+class Executor:
     """Nothing here refers back to it, so a device's memory is freed without waiting for the GC."""
 
     def __init__(self, model: Transformer, caches: Sequence[Any], capacity: Capacity) -> None:
@@ -31,7 +31,7 @@ class Stepper:
 
     def run(self, shape: StepShape) -> None:
         if self.model.group is not None:
-            self.model.group.share(self.inputs[: shape.words])
+            self.model.group.broadcast(self.inputs[: shape.words])
         self._call(shape.replayed, self._forward, shape.rows, shape.decoding)
         if shape.logit_rows:
             self._call(shape.replayed, self._projection, shape.logit_rows)
@@ -50,7 +50,7 @@ class Stepper:
 
     def _forward(self, rows: int, decoding: bool) -> Call:
         at, section = sections_of(self.capacity, rows), partial(self.inputs.narrow, 0)
-        layout = Layout(
+        layout = BatchLayout(
             positions=section(at.positions, rows),
             slots=section(at.slots, rows),
             table_starts=section(at.table_starts, rows),

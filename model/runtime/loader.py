@@ -20,11 +20,11 @@ from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.shard import Shard
 from triolet.model.networks.transformer import Transformer
 from triolet.model.options import ModelOptions
-from triolet.model.parallel.collectives import Group
+from triolet.model.parallel.collectives import TensorParallelGroup
 from triolet.model.parallel.membership import Membership
 from triolet.model.runtime import machine, selfcheck, sizing, warmup
 from triolet.model.runtime.backends import Backend, open_backend
-from triolet.model.runtime.executor import Stepper
+from triolet.model.runtime.executor import Executor
 from triolet.model.runtime.interface import Capacity, StepOutOfMemory
 from triolet.model.runtime.runner import ModelRunner
 from triolet.model.runtime.staging import buckets_up_to
@@ -51,11 +51,13 @@ def open_runner(
         device, group = backend.kernels.device, None
         if member.size > 1:
             in_order = options.deterministic or device.type == "cpu"
-            group = stack.enter_context(closing(Group(member, device, in_order, check_stop)))
+            group = stack.enter_context(
+                closing(TensorParallelGroup(member, device, in_order, check_stop))
+            )
         stack.callback(backend.drop_captures)  # NCCL cannot close while a graph holds a collective
         shard = Shard(checkpoint.architecture, member.rank, member.size)
         try:
-            runner = _Loader(shard, source, options, backend, member, group, check_stop).load()
+            runner = Loader(shard, source, options, backend, member, group, check_stop).load()
         except (torch.OutOfMemoryError, StepOutOfMemory) as error:
             cause = one_line(error.__cause__ or error)[:120]
             advice = "lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
@@ -77,17 +79,17 @@ def _open_source(checkpoint: Checkpoint, options: ModelOptions) -> TensorSource:
 
 
 @attrs.frozen
-class _Loader:
+class Loader:
     shard: Shard
     source: TensorSource
     options: ModelOptions
     backend: Backend
     member: Membership
-    group: Group | None
+    group: TensorParallelGroup | None
     check_stop: Callable[[], None]
 
     def load(self) -> ModelRunner:
-        kernels, habits = self.backend.kernels, self.backend.habits
+        kernels, defaults = self.backend.kernels, self.backend.defaults
         on_gpu, capacity = kernels.device.type == "cuda", self._trial_capacity()
         torch.cuda.empty_cache()  # what torch holds spare would pass for another program's
         free_before = self._free_memory()
@@ -103,7 +105,7 @@ class _Loader:
             warmup.run_largest_step(self._runner(model, capacity, kv_dtype, buckets=()))
         capacity = self._with_pool(capacity, kv_dtype, free_before, weights)
         buckets = None
-        if habits.pads:
+        if defaults.pads:
             sequences = capacity.limits.max_num_seqs
             buckets = () if self.options.enforce_eager else buckets_up_to(sequences)
         runner = self._runner(model, capacity, kv_dtype, buckets)
@@ -114,7 +116,7 @@ class _Loader:
 
     def check_kernels(self, capacity: Capacity) -> None:
         """One layer of each kind, with its real weights, before the rest take the memory."""
-        layers = self.shard.shape.layers
+        layers = self.shard.arch.layers
         kinds = {attrs.evolve(layer, scale=1): index for index, layer in enumerate(layers)}
         kernels: Any = selfcheck.Shadowed(self.backend.kernels)
         unread = set(self.source.unread)
@@ -134,21 +136,23 @@ class _Loader:
 
     def _trial_capacity(self) -> Capacity:
         """All but the size of the pool."""
-        options, habits = self.options, self.backend.habits
-        sequences = options.max_num_seqs or habits.sequences
-        rows = options.max_num_batched_tokens or max(habits.batched_tokens, sequences)
+        options, defaults = self.options, self.backend.defaults
+        sequences = options.max_num_seqs or defaults.sequences
+        rows = options.max_num_batched_tokens or max(defaults.batched_tokens, sequences)
         sequences = min(sequences, rows)  # each running sequence has a row in every step
-        drafts = habits.draft_rows if (options.speculative or habits.speculative) == "ngram" else 0
+        drafts = (
+            defaults.draft_rows if (options.speculative or defaults.speculative) == "ngram" else 0
+        )
         logit_rows = max(sequences, FEWEST_LOGIT_ROWS)
-        attention = self.shard.shape.attention_cost
+        attention = self.shard.arch.attention_cost
         return Capacity(
             limits=Limits(selfcheck.BLOCKS, BLOCK_SIZE, sequences, logit_rows, drafts, attention),
-            vocab_size=self.shard.shape.vocab_size,
-            max_model_len=sizing.wanted_context(self.shard.shape, options),
+            vocab_size=self.shard.arch.vocab_size,
+            max_model_len=sizing.wanted_context(self.shard.arch, options),
             max_num_batched_tokens=rows,
             # A draft follows the latest token, which an overlapped step does not yet know.
-            overlaps=habits.overlaps and not drafts,
-            step_seconds=habits.step_seconds,
+            overlaps=defaults.overlaps and not drafts,
+            step_seconds=defaults.step_seconds,
         )
 
     def _free_memory(self) -> int:
@@ -162,22 +166,22 @@ class _Loader:
         return None if name in ("auto", "float32") else getattr(torch, name)
 
     def _check_weights_fit(self, available: int) -> int:
-        shape, kernels, quantization = (
-            self.shard.shape,
+        arch, kernels, quantization = (
+            self.shard.arch,
             self.backend.kernels,
             self.options.quantization,
         )
-        if shape.format is not None and quantization is not None:
-            raise LoadError(f"--quantization cannot apply: the weights are {shape.format.method}")
-        if shape.format is not None and shape.format.quantizes_activations:
+        if arch.format is not None and quantization is not None:
+            raise LoadError(f"--quantization cannot apply: the weights are {arch.format.method}")
+        if arch.format is not None and arch.format.quantizes_activations:
             logger.info("Activations and KV stay unrounded; only the weights are quantized.")
         if self.backend.is_triton:
-            needed = sizing.weight_bytes(shape, kernels.dtype.itemsize, quantization)
+            needed = sizing.weight_bytes(arch, kernels.dtype.itemsize, quantization)
         elif isinstance(kernels, PlainKernels):  # it holds every weight as a float
-            needed = (shape.layer_parameters + shape.table_parameters) * kernels.dtype.itemsize
+            needed = (arch.layer_parameters + arch.table_parameters) * kernels.dtype.itemsize
         else:
             stored = self._weight_dtype() or self.source.dtype
-            needed = sizing.weight_bytes(shape, stored.itemsize, quantization)
+            needed = sizing.weight_bytes(arch, stored.itemsize, quantization)
         if (needed := needed // self.member.size) > available:
             raise LoadError(
                 f"too little memory: the weights need {sizing.in_gib(needed)} "
@@ -213,7 +217,9 @@ class _Loader:
             useful = capacity.limits.max_num_seqs * -(-context // BLOCK_SIZE) * BLOCK_SIZE * each
             default = min(useful, sizing.default_cpu_pool(available, context * each))
         if self.group is not None:
-            default, available = (self.group.least(n // each) * each for n in (default, available))
+            default, available = (
+                self.group.all_reduce_min(n // each) * each for n in (default, available)
+            )
         blocks, context = sizing.fit_pool(options, context, each, default, available)
         logger.info(
             "Weights take %s. The KV pool holds %d tokens in %s; the context is %d.",
@@ -233,4 +239,4 @@ class _Loader:
         buckets: tuple[int, ...] | None,
     ) -> ModelRunner:
         caches = model.new_caches(capacity.limits.num_blocks + 1, kv_dtype)  # and the null block
-        return ModelRunner(Stepper(model, caches, capacity), buckets)
+        return ModelRunner(Executor(model, caches, capacity), buckets)

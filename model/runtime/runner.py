@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from triolet.kernels.interface import Samples
-from triolet.model.runtime.executor import Stepper
+from triolet.model.runtime.executor import Executor
 from triolet.model.runtime.interface import MAX_LOGPROBS, LogitRow, Sampled, StepOutOfMemory
 from triolet.model.runtime.sampler import plan_sampling
 from triolet.model.runtime.staging import Stager, StepShape
@@ -42,18 +42,18 @@ class _HostBuffers:
 
 
 class ModelRunner:
-    def __init__(self, stepper: Stepper, buckets: Sequence[int] | None) -> None:
-        self.capacity = capacity = stepper.capacity
-        self.stepper = stepper
+    def __init__(self, executor: Executor, buckets: Sequence[int] | None) -> None:
+        self.capacity = capacity = executor.capacity
+        self.executor = executor
         self.announce: Callable[[StepShape], None] | None = None  # to the other ranks
         self._stager = Stager(capacity, buckets)
         # Tokens and logprobs share a tensor, so that one copy brings both back.
         size = 2, capacity.limits.max_logit_rows, 1 + MAX_LOGPROBS
-        self._results = stepper.inputs.new_zeros(size)
-        self._copies = capacity.overlaps or stepper.inputs.device.type != "cpu"
-        pair = [_HostBuffers(stepper.inputs, self._results, not self._copies) for _ in range(2)]
+        self._results = executor.inputs.new_zeros(size)
+        self._copies = capacity.overlaps or executor.inputs.device.type != "cpu"
+        pair = [_HostBuffers(executor.inputs, self._results, not self._copies) for _ in range(2)]
         self._turns = cycle(pair)
-        self._outputs_of = cache(partial(_outputs, self._results, stepper.model.logits))
+        self._outputs_of = cache(partial(_outputs, self._results, executor.model.logits))
 
     def forward(self, batch: Batch) -> None:
         self._host = host = next(self._turns)
@@ -62,16 +62,16 @@ class ModelRunner:
         with self._recoverable():
             if self._copies:
                 words = slice(shape.words)
-                self.stepper.inputs[words].copy_(host.inputs[words], non_blocking=True)
+                self.executor.inputs[words].copy_(host.inputs[words], non_blocking=True)
                 host.mark()
             if self._stager.has_placeholders:
-                tokens = self.stepper.tokens(shape.rows)
+                tokens = self.executor.tokens(shape.rows)
                 # A row that failed is dropped at its commit; until then any token will do.
                 latest = self._results[0, :, 0][(-1 - tokens).clamp(min=0)].clamp(min=0)
                 tokens.copy_(torch.where(tokens < 0, latest, tokens))
             if self.announce is not None:
                 self.announce(shape)
-            self.stepper.run(shape)
+            self.executor.run(shape)
 
     def sample(self, rows: Sequence[LogitRow]) -> Callable[[], Sequence[Sampled]]:
         host, wanted = self._host, []
@@ -79,7 +79,7 @@ class ModelRunner:
             plan = plan_sampling(rows)
             wanted = plan.logprobs.tolist()
             with self._recoverable():
-                self.stepper.model.kernels.sample(*self._outputs_of(len(rows)), plan)
+                self.executor.model.kernels.sample(*self._outputs_of(len(rows)), plan)
             if self._copies:
                 host.results.copy_(self._results, non_blocking=True)
         host.mark()
@@ -98,14 +98,14 @@ class ModelRunner:
 
     def close(self) -> None:
         """Let go of the model and its KV, whoever still refers to this runner."""
-        del self.stepper, self._outputs_of
+        del self.executor, self._outputs_of
 
     @contextmanager
     def _recoverable(self) -> Iterator[None]:
         try:
             yield
         except torch.OutOfMemoryError as error:
-            if self.stepper.model.group is not None:
+            if self.executor.model.group is not None:
                 raise  # the other ranks are left inside a collective
             raise StepOutOfMemory from error
 

@@ -90,7 +90,7 @@ def trial_batches(capacity: Capacity) -> tuple[Batch, Batch]:
 
 
 def check_replay(replaying: ModelRunner) -> None:
-    model, eager = replaying.stepper.model, ModelRunner(replaying.stepper, buckets=())
+    model, eager = replaying.executor.model, ModelRunner(replaying.executor, buckets=())
     prefill, decode = trial_batches(replaying.capacity)
     logits = model.logits[: len(decode.spans)]
     eager.forward(prefill)

@@ -23,19 +23,19 @@ def in_gib(size: int) -> str:
     return f"{size / GIB:.2f} GiB"
 
 
-def weight_bytes(shape: Architecture, float_bytes: int, quantization: str | None) -> int:
+def weight_bytes(arch: Architecture, float_bytes: int, quantization: str | None) -> int:
     """Of the whole model, as the cpu and triton kernels hold it."""
     layers = tables = float(float_bytes)
-    if shape.format is not None:
-        layers = shape.format.bits / 8 + 6 / (shape.format.group or shape.hidden_size)
+    if arch.format is not None:
+        layers = arch.format.bits / 8 + 6 / (arch.format.group or arch.hidden_size)
     elif quantization is not None:
         layers, tables = BYTES_PER_WEIGHT[quantization], BYTES_PER_WEIGHT["int8"]
-    return int(shape.layer_parameters * layers + shape.table_parameters * tables)
+    return int(arch.layer_parameters * layers + arch.table_parameters * tables)
 
 
 def token_bytes(shard: Shard, element_bytes: int) -> int:
     """One token's K and V on one rank."""
-    return 2 * len(shard.shape.layers) * len(shard.kv_heads) * shard.shape.head_size * element_bytes
+    return 2 * len(shard.arch.layers) * len(shard.kv_heads) * shard.arch.head_size * element_bytes
 
 
 def default_gpu_pool(total: int, free_before: int, free_after: int, utilization: float) -> int:

@@ -19,28 +19,28 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     from triolet.model.checkpoint.locate import find_checkpoint
-    from triolet.model.parallel.collectives import RankLost, keep_pulse
+    from triolet.model.parallel.collectives import RankLost, run_heartbeat
     from triolet.model.runtime.loader import open_runner
 
     dismissed = threading.Event()
 
     def watch() -> None:
         try:
-            keep_pulse(member, threading.Event())
+            run_heartbeat(member, threading.Event())
         except RankLost as error:
             _exit(None if dismissed.wait(1) else error)
 
     try:
         checkpoint = find_checkpoint(model, options)
-        pulse = threading.Thread(target=watch, name="triolet-pulse", daemon=True)
-        pulse.start()
+        heartbeat = threading.Thread(target=watch, name="triolet-heartbeat", daemon=True)
+        heartbeat.start()
         with open_runner(checkpoint, options, lambda: None, member) as runner:
-            stepper = runner.stepper
-            assert stepper.model.group is not None
-            while (shape := stepper.model.group.listen()) is not None:
-                stepper.run(shape)
+            executor = runner.executor
+            assert executor.model.group is not None
+            while (shape := executor.model.group.listen()) is not None:
+                executor.run(shape)
             dismissed.set()
-            pulse.join()  # the first rank leaves first, or it would take this exit for a death
+            heartbeat.join()  # the first rank leaves first, or it would take this exit for a death
     except Exception as error:
         if not isinstance(error, LoadError):
             traceback.print_exc()

@@ -8,7 +8,7 @@ import re
 
 from quart import Request
 
-from triolet.server.api.failures import Failure
+from triolet.server.api.errors import ApiError
 from triolet.server.api.options import API_KEY_VARIABLE, ApiOptions, check_key
 
 _ORIGIN = re.compile(r"[!-~]{1,512}")
@@ -38,14 +38,14 @@ class Access:
             offered.append(bearer.strip())
         if not sum(hmac.compare_digest(_digest(key), self._key) for key in offered):
             message = "The API key is missing or wrong. Send it as a Bearer token or in x-api-key."
-            raise Failure(401, message, code="invalid_api_key")
+            raise ApiError(401, message, code="invalid_api_key")
 
     def check_origin(self, request: Request) -> None:
         """CORS alone only hides the reply: a page could still spend the server's time."""
         origin = request.headers.get("Origin")
         if origin is not None and not self._lists(origin) and not self._is_own(origin, request):
             message = "Pages from this origin may not call the server; see --allowed-origins."
-            raise Failure(403, message, code="origin_not_allowed")
+            raise ApiError(403, message, code="origin_not_allowed")
 
     def cors_headers(self, request: Request) -> dict[str, str]:
         if not self._origins:

@@ -21,14 +21,14 @@ from triolet.server.api.dialects.base import Endpoint, check_model, new_id
 from triolet.server.api.dialects.fields import JsonObject
 from triolet.server.api.dialects.responses import NOT_STORED
 from triolet.server.api.encoding import to_json
+from triolet.server.api.errors import ApiError, api_error_of, shutting_down
 from triolet.server.api.exchange import Exchange
-from triolet.server.api.failures import Failure, failure_of, shutting_down
 from triolet.server.api.options import ApiOptions
 from triolet.server.api.preloading import preload
 from triolet.server.api.replies import Responder, failure_headers
-from triolet.server.api.request_log import Record
+from triolet.server.api.request_log import RequestLog
 from triolet.server.api.routes import ENDPOINTS, UNGUARDED, describe
-from triolet.server.api.service import Service
+from triolet.server.api.state import ServerState
 from triolet.server.engine.engine import Engine, core_of
 from triolet.server.page.files import page
 
@@ -54,7 +54,7 @@ class _Connection(TrioASGIHTTPConnection):
 
     async def __call__(self, receive: Any, send: Any) -> None:
         scope = cast(dict[str, Any], self.scope)
-        self._record = scope[_RECORD] = Record(scope["method"], scope["path"])
+        self._record = scope[_RECORD] = RequestLog(scope["method"], scope["path"])
         try:
             await super().__call__(receive, send)
         finally:
@@ -104,7 +104,7 @@ class _Lifespan(TrioASGILifespan):
 class App(QuartTrio):
     asgi_http_class = _Connection
     asgi_lifespan_class = _Lifespan
-    service: Service
+    service: ServerState
 
     def __init__(
         self, engine: Engine | AbstractAsyncContextManager[Engine], options: ApiOptions
@@ -134,7 +134,7 @@ class App(QuartTrio):
         self.get("/openapi.json")(self._openapi)
 
     def attach(self, engine: Engine) -> None:
-        self.service = Service(core_of(engine), self._options)
+        self.service = ServerState(core_of(engine), self._options)
         preload(self.service.core)
 
     async def _guard(self) -> Response | None:
@@ -164,9 +164,9 @@ class App(QuartTrio):
         current = _current_request()
         if isinstance(error, HTTPException):
             message = f"{error.name}: {current.method[:16]} {current.path[:200]}"
-            failure = Failure(error.code or 500, message)
+            failure = ApiError(error.code or 500, message)
         else:
-            failure = failure_of(error)
+            failure = api_error_of(error)
         _record_of(current).failure = failure
         endpoint = ENDPOINTS.get(current.path.rstrip("/"), Endpoint)
         response = self._json(endpoint.error_body(failure), failure.status)
@@ -186,7 +186,7 @@ class App(QuartTrio):
         return _Deferred(Exchange(self.service, endpoint, current, record).run)
 
     async def _stored(self, name: str) -> Response:
-        raise Failure(400, f"This route is not supported: {NOT_STORED}.", code="not_stored")
+        raise ApiError(400, f"This route is not supported: {NOT_STORED}.", code="not_stored")
 
     def _card(self) -> JsonObject:
         """One object that both OpenAI's and Anthropic's clients can read."""
@@ -217,7 +217,7 @@ class App(QuartTrio):
     async def _health(self) -> Response:
         if not self.service.core.bridge.healthy:
             message = "The engine has work and completes no step, or has ended."
-            raise Failure(503, message, code="unhealthy", cause="error")
+            raise ApiError(503, message, code="unhealthy", cause="error")
         return self._json({"status": "ok"})
 
     async def _ready(self) -> Response:
@@ -237,8 +237,8 @@ def _current_request() -> Request:
     return cast(Request, cast(Any, request)._get_current_object())
 
 
-def _record_of(current: Request) -> Record:
-    return cast(Record, cast(dict[str, Any], current.scope)[_RECORD])
+def _record_of(current: Request) -> RequestLog:
+    return cast(RequestLog, cast(dict[str, Any], current.scope)[_RECORD])
 
 
 def create_app(engine: Engine | AbstractAsyncContextManager[Engine], **options: Any) -> QuartTrio:

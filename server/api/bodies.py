@@ -8,7 +8,7 @@ import trio
 from quart import Request
 from werkzeug.exceptions import RequestEntityTooLarge
 
-from triolet.server.api.failures import Failure
+from triolet.server.api.errors import ApiError
 from triolet.server.common.json_limits import JsonReader, TooDeep, TooLarge
 
 MAX_BODY_BYTES = 32 * 2**20
@@ -21,7 +21,7 @@ async def receive_body(
 ) -> bytearray:
     """`reserve` is told of each part as it arrives, and may refuse it by raising."""
     if request.headers.get("Content-Encoding", "identity").lower() != "identity":
-        raise Failure(415, "The body must not be compressed.", code="unsupported_encoding")
+        raise ApiError(415, "The body must not be compressed.", code="unsupported_encoding")
     body = bytearray()
     began = trio.current_time()
     # Quart raises if the declared length, or what it holds unread, is past the limit.
@@ -36,19 +36,19 @@ async def receive_body(
         else:
             return body
     if patience.cancelled_caught:
-        raise Failure(408, "The body arrived too slowly.", code="upload_timeout", cause="stalled")
-    raise Failure(413, f"The body is larger than {MAX_BODY_BYTES} bytes.", code="body_too_large")
+        raise ApiError(408, "The body arrived too slowly.", code="upload_timeout", cause="stalled")
+    raise ApiError(413, f"The body is larger than {MAX_BODY_BYTES} bytes.", code="body_too_large")
 
 
 def parse_body(body: bytes | bytearray) -> dict[str, Any]:
     try:
         parsed = JsonReader().parse(body)
     except TooDeep as error:
-        raise Failure(400, f"The body {error}.", code="json_too_deep") from None
+        raise ApiError(400, f"The body {error}.", code="json_too_deep") from None
     except TooLarge as error:
-        raise Failure(413, f"The body {error}.", code="body_too_large") from None
+        raise ApiError(413, f"The body {error}.", code="body_too_large") from None
     except ValueError as error:
-        raise Failure(400, f"The body is not valid JSON: {error}", code="invalid_json") from None
+        raise ApiError(400, f"The body is not valid JSON: {error}", code="invalid_json") from None
     if not isinstance(parsed, dict):
-        raise Failure(400, "The body must be a JSON object.", code="invalid_json")
+        raise ApiError(400, "The body must be a JSON object.", code="invalid_json")
     return parsed

@@ -10,10 +10,10 @@ import attrs
 
 from triolet.server.common.threads import check_cancelled
 
-SLICE = 2**16  # characters: a few milliseconds of wording
+SLICE = 2**16  # characters: a few milliseconds of serializing
 _BATCH = 16
 
-Text = str | Iterator[str]
+LazyText = str | Iterator[str]
 """An iterator is only run when the reply has room for it, and in the order of the reply."""
 
 # ASCII, because some clients split lines at U+2028 and U+0085.
@@ -28,20 +28,20 @@ class Items:
 
 
 @attrs.frozen
-class Encoded:
+class RawJson:
     """A value that is JSON already, in slices."""
 
     slices: tuple[str, ...]
 
 
-def encode_once(value: Any) -> Encoded:
+def encode_once(value: Any) -> RawJson:
     """For a client's value that a reply repeats. Runs off the event loop."""
     outbox, slices = Outbox(), []
     outbox.put(json_pieces(value))
     while outbox:
         check_cancelled()
         slices.append(outbox.take().decode())
-    return Encoded(tuple(slices))
+    return RawJson(tuple(slices))
 
 
 def json_pieces(value: Any) -> Iterator[str]:
@@ -67,7 +67,7 @@ def json_pieces(value: Any) -> Iterator[str]:
             yield comma + to_json(batch)[1:-1]
             comma = ","
         yield "]"
-    elif isinstance(value, Encoded):
+    elif isinstance(value, RawJson):
         yield from value.slices
     elif isinstance(value, str) and len(value) > SLICE:
         yield '"'
@@ -83,12 +83,12 @@ class Outbox:
 
     def __init__(self) -> None:
         self.held = 0  # about how many bytes
-        self._texts: deque[tuple[Text, int]] = deque()
+        self._texts: deque[tuple[LazyText, int]] = deque()
 
     def __bool__(self) -> bool:
         return bool(self._texts)
 
-    def put(self, text: Text, held: int = 0) -> None:
+    def put(self, text: LazyText, held: int = 0) -> None:
         """`held` is the memory that an iterator keeps alive."""
         held = len(text) if isinstance(text, str) else held
         self._texts.append((text, held))

@@ -8,11 +8,11 @@ from quart import Request as HttpRequest
 from triolet.server.api.bodies import LARGE_BODY_BYTES, parse_body, receive_body
 from triolet.server.api.dialects.base import Dialect, Endpoint, Query
 from triolet.server.api.dialects.fields import JsonObject
-from triolet.server.api.encoding import Text, json_pieces, to_json
-from triolet.server.api.failures import Failure, failure_of, shutting_down
+from triolet.server.api.encoding import LazyText, json_pieces, to_json
+from triolet.server.api.errors import ApiError, api_error_of, shutting_down
 from triolet.server.api.replies import EventStream, Responder
-from triolet.server.api.request_log import Record, SequenceRecord
-from triolet.server.api.service import REQUEST_OVERHEAD_BYTES, Service
+from triolet.server.api.request_log import RequestLog, SequenceLog
+from triolet.server.api.state import REQUEST_OVERHEAD_BYTES, ServerState
 from triolet.server.api.transcripts import Transcripts
 from triolet.server.common.logprobs import count_entries
 from triolet.server.common.threads import forget_locals
@@ -20,12 +20,12 @@ from triolet.server.engine.generation import Generation
 
 FAREWELL_SECONDS = 1.0  # in which a request that was ended may still tell its client
 WHOLE_REPLY_NAP = 0.25  # nobody is watching, so tokens are read in batches
-CHUNK_BYTES, LOGPROB_BYTES = 1024, 8  # about what each holds while it waits to be worded
+CHUNK_BYTES, LOGPROB_BYTES = 1024, 8  # about what each holds while it waits to be serialized
 
 
 class Exchange:
     def __init__(
-        self, service: Service, endpoint: Endpoint, request: HttpRequest, record: Record
+        self, service: ServerState, endpoint: Endpoint, request: HttpRequest, record: RequestLog
     ) -> None:
         self._service = service
         self._core = service.core
@@ -35,7 +35,7 @@ class Exchange:
         self._stream: EventStream | None = None
         self._working = trio.CancelScope()
         self._concluded = False
-        self._interruption: Failure | None = None
+        self._interruption: ApiError | None = None
 
     async def run(self, responder: Responder) -> None:
         """Whoever cancels this, on a disconnect or otherwise, releases everything it holds."""
@@ -49,7 +49,7 @@ class Exchange:
                         with self._working:
                             await self._conclude(await self._work())
                     except Exception as error:
-                        self._fail(failure_of(error))
+                        self._fail(api_error_of(error))
                         forget_locals(error)
                     finally:
                         self._concluded = True  # the nursery may close: nothing more can start
@@ -57,7 +57,7 @@ class Exchange:
         if self._nursery.cancel_scope.cancelled_caught:
             self._record.failure = self._record.failure or self._interruption
 
-    def abort(self, failure: Failure) -> None:
+    def abort(self, failure: ApiError) -> None:
         """End the work and tell the client at once, even if the step in flight never ends."""
         if self._interruption is None:
             self._interruption = failure
@@ -67,9 +67,9 @@ class Exchange:
     async def _time_out(self, seconds: float) -> None:
         await trio.sleep(seconds)
         message = f"The request took longer than {seconds:g} s."
-        self.abort(Failure(408, message, code="request_timeout", cause="timeout"))
+        self.abort(ApiError(408, message, code="request_timeout", cause="timeout"))
 
-    async def _conclude(self, rest: Text) -> None:
+    async def _conclude(self, rest: LazyText) -> None:
         if self._concluded:
             return
         self._concluded = True
@@ -78,7 +78,7 @@ class Exchange:
         else:
             self._stream.close(rest)
 
-    def _fail(self, failure: Failure) -> None:
+    def _fail(self, failure: ApiError) -> None:
         if self._concluded:
             return
         self._concluded = True
@@ -91,7 +91,7 @@ class Exchange:
             body = to_json(self._endpoint.error_body(failure))
             self._nursery.start_soon(self._responder.send_json, body, failure)
 
-    async def _work(self) -> Text:
+    async def _work(self) -> LazyText:
         """Returns the whole reply, or what is left of a streamed one."""
         service, core, endpoint = self._service, self._core, self._endpoint
         if service.draining:
@@ -124,12 +124,12 @@ class Exchange:
         self._endpoint.check(body)
         return body
 
-    async def _generate(self, dialect: Dialect) -> Text:
+    async def _generate(self, dialect: Dialect) -> LazyText:
         record, metrics, request = self._record, self._service.metrics, dialect.request
         async with self._core.admit(request) as admission:
             record.n = request.n
             record.sequences = [
-                SequenceRecord(metrics, record.arrived, lease, job)
+                SequenceLog(metrics, record.arrived, lease, job)
                 for lease, job in zip(admission.leases, request.jobs, strict=True)
             ]
             metrics.choices.observe(request.n)

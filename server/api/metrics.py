@@ -14,8 +14,8 @@ from prometheus_client.core import (
 )
 from prometheus_client.registry import Collector
 
-from triolet.server.api.failures import Cause
-from triolet.server.engine.core import Core
+from triolet.server.api.errors import Cause
+from triolet.server.engine.core import EngineCore
 from triolet.server.outlet import dropped_lines
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
@@ -47,7 +47,7 @@ class Histogram:
 
 
 class Metrics(Collector):
-    def __init__(self, core: Core, prefix: str) -> None:
+    def __init__(self, core: EngineCore, prefix: str) -> None:
         self._core = core
         self._prefix = prefix
         self.ended: dict[Cause, int] = dict.fromkeys(get_args(Cause), 0)

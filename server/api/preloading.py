@@ -4,7 +4,7 @@ import codecs
 import importlib
 
 from triolet.server.api.routes import describe
-from triolet.server.engine.core import Core
+from triolet.server.engine.core import EngineCore
 from triolet.server.page.files import page
 
 # For a Host header, one that is not ASCII, and the strings in a chat template.
@@ -13,7 +13,7 @@ _CODECS = ("idna", "punycode", "unicode-escape")
 _MODULES = ("jinja2.debug", "ast", "unicodedata")
 
 
-def preload(core: Core) -> None:
+def preload(core: EngineCore) -> None:
     for name in _CODECS:
         codecs.lookup(name)
     for name in _MODULES:

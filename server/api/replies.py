@@ -5,9 +5,9 @@ from typing import Any
 
 import trio
 
-from triolet.server.api.encoding import Outbox, Text
-from triolet.server.api.failures import Failure
-from triolet.server.api.request_log import Record
+from triolet.server.api.encoding import LazyText, Outbox
+from triolet.server.api.errors import ApiError
+from triolet.server.api.request_log import RequestLog
 
 RETRY_AFTER = 1  # seconds
 MAX_BACKLOG_BYTES = 64 * 2**20  # of a stream, beyond what the transport holds
@@ -21,7 +21,7 @@ _STREAM_HEADERS = [
 ]
 
 
-def failure_headers(failure: Failure) -> dict[str, str]:
+def failure_headers(failure: ApiError) -> dict[str, str]:
     if failure.status == 401:
         return {"www-authenticate": "Bearer"}
     return {"retry-after": str(RETRY_AFTER)} if failure.status == 503 else {}
@@ -29,7 +29,7 @@ def failure_headers(failure: Failure) -> dict[str, str]:
 
 class Responder:
     def __init__(
-        self, send: Callable[[Any], Awaitable[None]], headers: Headers, record: Record
+        self, send: Callable[[Any], Awaitable[None]], headers: Headers, record: RequestLog
     ) -> None:
         self._send = send
         self._headers = headers
@@ -45,7 +45,7 @@ class Responder:
         self._record.answered = last
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
-    async def send_json(self, body: Text, failure: Failure | None = None) -> None:
+    async def send_json(self, body: LazyText, failure: ApiError | None = None) -> None:
         """One that is larger than a slice is made as it is sent, so it has no stated length."""
         outbox = Outbox()
         outbox.put(body)
@@ -76,7 +76,7 @@ class EventStream:
         self._last_put = trio.current_time()
         self._beating = trio.CancelScope()
 
-    def put(self, frames: Text, held: int = 0) -> None:
+    def put(self, frames: LazyText, held: int = 0) -> None:
         if frames and not self._closed:
             self._waiting.put(frames, held)
             self._last_put = trio.current_time()
@@ -86,9 +86,9 @@ class EventStream:
     def check_backlog(self) -> None:
         if self._waiting.held > MAX_BACKLOG_BYTES:
             message = "The reply is being read much more slowly than it is made."
-            raise Failure(408, message, code="reply_not_read", cause="stalled")
+            raise ApiError(408, message, code="reply_not_read", cause="stalled")
 
-    def close(self, frames: Text) -> None:
+    def close(self, frames: LazyText) -> None:
         self.put(frames)
         self._closed = True
         self._beating.cancel()

@@ -5,7 +5,7 @@ import logging
 import time
 
 from triolet.scheduler.batch import Job
-from triolet.server.api.failures import Cause, Failure
+from triolet.server.api.errors import ApiError, Cause
 from triolet.server.api.metrics import Metrics
 from triolet.server.common.output import Chunk, Usage
 from triolet.server.engine.bridge import Lease
@@ -15,7 +15,7 @@ logger = logging.getLogger("triolet.requests")
 MAX_LOGGED = 128  # characters of anything that a client chose
 
 
-class SequenceRecord:
+class SequenceLog:
     def __init__(self, metrics: Metrics, arrived: float, lease: Lease, job: Job) -> None:
         self.lease = lease
         self.usage = Usage(len(job.prompt), 0, 0)
@@ -50,14 +50,14 @@ class SequenceRecord:
         metrics.max_tokens.observe(self._max_tokens)
 
 
-class Record:
+class RequestLog:
     def __init__(self, method: str, path: str) -> None:
         self.id: str | None = None  # only a request for the model's work has one
         self.label: str | None = None  # what the caller called it
         self.status: int | None = None
-        self.failure: Failure | None = None
+        self.failure: ApiError | None = None
         self.answered = False  # the last of the reply was handed over
-        self.sequences: list[SequenceRecord] = []
+        self.sequences: list[SequenceLog] = []
         self.n = 1
         self.arrived = time.monotonic()
         self._route = f"{method} {path}"

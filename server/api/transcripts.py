@@ -1,6 +1,6 @@
 """Keeps the chunks of a whole reply until the last has come, compactly and under a limit."""
 
-from triolet.server.api.failures import Failure
+from triolet.server.api.errors import ApiError
 from triolet.server.common.logprobs import count_entries
 from triolet.server.common.output import Chunk, join
 
@@ -24,7 +24,7 @@ class Transcripts:
                 f"A whole reply may hold {MAX_TOKENS} tokens and {MAX_LOGPROBS} logprobs. "
                 "Stream it, or ask for less in one request."
             )
-            raise Failure(400, message, code="reply_too_large")
+            raise ApiError(400, message, code="reply_too_large")
         chunks, joined = self.chunks[index], self._joined[index]
         # The last chunk stays apart: its text may follow tool calls, and a join puts text first.
         if len(chunks) - joined > (1 if chunk.finish_reason else _LOOSE_CHUNKS):

@@ -8,19 +8,19 @@ import trio
 from triolet.server.api.bodies import parse_body
 from triolet.server.api.dialects.base import Dialect, new_id
 from triolet.server.api.dialects.fields import JsonObject
-from triolet.server.api.failures import Failure, failure_of
+from triolet.server.api.errors import ApiError, api_error_of
 from triolet.server.api.routes import ENDPOINTS
 from triolet.server.api.transcripts import Transcripts
 from triolet.server.batch.lines import MAX_LINE, Line
 from triolet.server.common.errors import EngineError, invalid
-from triolet.server.engine.core import Core
+from triolet.server.engine.core import EngineCore
 from triolet.server.engine.generation import Generation
 
 DIALECTS = {path: kind for path, kind in ENDPOINTS.items() if issubclass(kind, Dialect)}
 
 
 async def answer_all(
-    core: Core, lines: Iterable[Line], record: Callable[[Line, JsonObject], None]
+    core: EngineCore, lines: Iterable[Line], record: Callable[[Line, JsonObject], None]
 ) -> None:
     pending = iter(lines)
 
@@ -34,7 +34,7 @@ async def answer_all(
             nursery.start_soon(work)
 
 
-async def _answer(core: Core, line: Line) -> JsonObject:
+async def _answer(core: EngineCore, line: Line) -> JsonObject:
     custom_id = dialect = None
     try:
         entry = await core.off_loop(partial(_parse, line))
@@ -46,7 +46,7 @@ async def _answer(core: Core, line: Line) -> JsonObject:
     except EngineError:
         raise  # no fault of this line's, so a rerun must try it again
     except Exception as error:
-        failure, response = failure_of(error), None
+        failure, response = api_error_of(error), None
         if failure.code == "engine_failed":  # it came wrapped in a group
             raise core.bridge.closed_error() from error
         if dialect is not None:
@@ -68,14 +68,14 @@ def _response(dialect: Dialect, status: int, body: JsonObject) -> JsonObject:
 
 def _parse(line: Line) -> JsonObject:
     if len(line.text) > MAX_LINE:
-        raise Failure(413, f"It is longer than {MAX_LINE} characters.", code="body_too_large")
+        raise ApiError(413, f"It is longer than {MAX_LINE} characters.", code="body_too_large")
     try:
         return parse_body(line.text.encode())
     except UnicodeEncodeError:
-        raise Failure(400, "It is not valid UTF-8 or UTF-16.", code="invalid_json") from None
+        raise ApiError(400, "It is not valid UTF-8 or UTF-16.", code="invalid_json") from None
 
 
-def _dialect_of(core: Core, entry: JsonObject) -> Dialect:
+def _dialect_of(core: EngineCore, entry: JsonObject) -> Dialect:
     if str(entry.get("method") or "POST").upper() != "POST":
         raise invalid("method", "must be POST")
     if not isinstance(url := entry.get("url"), str) or url not in DIALECTS:

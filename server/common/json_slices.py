@@ -56,7 +56,7 @@ def _string(text: str, at: int) -> tuple[str, int]:
             return "".join(pieces), at + length
         check_cancelled()
         at, size = at + length, min(2 * size, LARGEST_WINDOW)
-    piece, end = scanstring(text, at)  # the end of the text, or an error that this words
+    piece, end = scanstring(text, at)  # the end of the text, or an error, which this raises
     return "".join([*pieces, piece]), end
 
 

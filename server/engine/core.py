@@ -18,15 +18,15 @@ from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.options import EngineOptions
 from triolet.server.engine.request import Inputs, Request, build_request
 from triolet.server.text.grammar.compiler import GrammarCompiler
-from triolet.server.text.grammar.process import Refused
+from triolet.server.text.grammar.process import GrammarRefused
 from triolet.server.text.grammar.writing import write_grammar
 from triolet.server.text.prompts import PromptEncoder
-from triolet.server.text.template import PLAIN, Layout
+from triolet.server.text.template import PLAIN, ReplyFormat
 
 GRACE_AFTER_DEATH = 0.1  # seconds in which readers see the error before their tasks are cancelled
 
 
-class Core:
+class EngineCore:
     def __init__(
         self,
         name: str,
@@ -53,7 +53,7 @@ class Core:
         request = await self.off_loop(partial(self._build, read), large=large)
         if not request.needs_grammar:
             return request
-        grammar = await self._compile(request.sampling.structured_outputs, request.layout)
+        grammar = await self._compile(request.sampling.structured_outputs, request.reply_format)
         return attrs.evolve(request, grammar=grammar)
 
     def admit(self, request: Request, *, packed: bool = True) -> Admission:
@@ -64,7 +64,7 @@ class Core:
         self.bridge.check_size(len(inputs.prompts) * inputs.n)
         return build_request(inputs, self.encoder, self._defaults, self.bridge.capacity)
 
-    async def _compile(self, structure: Mapping[str, Any] | None, layout: Layout) -> str:
+    async def _compile(self, structure: Mapping[str, Any] | None, reply_format: ReplyFormat) -> str:
         def token_of(marker: str) -> int | None:
             token: int | None = self.encoder.need_backend("messages").token_to_id(marker)
             return token if token in special else None
@@ -72,17 +72,17 @@ class Core:
         try:
             self.bridge.check_open()
             special = await self._grammars.special_tokens()
-            grammar = await self.off_loop(partial(write_grammar, structure, layout, token_of))
+            grammar = await self.off_loop(partial(write_grammar, structure, reply_format, token_of))
             await self._grammars.check(grammar)
             return grammar
         except OSError as error:
             self.bridge.check_open()
             raise OverloadedError(f"The server cannot compile a grammar now: {error}") from None
-        except Refused as error:
+        except GrammarRefused as error:
             problem = str(error)
-        if structure is not None and layout.calls is not None:
+        if structure is not None and reply_format.calls is not None:
             await self._compile(structure, PLAIN)  # blame the answer only if it fails alone
-        param = "structured_outputs" if layout.calls is None else "tools"
+        param = "structured_outputs" if reply_format.calls is None else "tools"
         raise RequestError(f"{param} cannot be enforced: {problem}", param, "invalid_grammar")
 
     def _serve_masks(self, grammar: str, leases: list[Lease]) -> MaskServer:
@@ -99,7 +99,7 @@ async def open_core(
     defaults: GenerationDefaults,
     options: EngineOptions,
     watch_ranks: Callable[[], Awaitable[None]] = trio.sleep_forever,
-) -> AsyncIterator[Core]:
+) -> AsyncIterator[EngineCore]:
     bridge = Bridge(options.max_queued_requests, options.step_timeout)
     opened = False
     services: trio.Nursery
@@ -131,7 +131,7 @@ async def open_core(
                 await bridge.loaded.wait()
                 if bridge.error is None:
                     opened = True
-                    yield Core(name, bridge, encoder, defaults, services)
+                    yield EngineCore(name, bridge, encoder, defaults, services)
             finally:
                 bridge.stop()
     except BaseExceptionGroup as group:

@@ -12,7 +12,7 @@ from triolet.scheduler.batch import Statistics
 from triolet.server.common.output import Reply, fold
 from triolet.server.common.sampling import Sampling
 from triolet.server.engine.admission import Admission, GenerationBlock
-from triolet.server.engine.core import Core, open_core
+from triolet.server.engine.core import EngineCore, open_core
 from triolet.server.engine.generation import Generation
 from triolet.server.engine.opening import read_model
 from triolet.server.engine.options import EngineOptions
@@ -24,7 +24,7 @@ from triolet.server.text.prompts import Prompt
 class Engine:
     """A loaded model. Get one from `open_engine`, and share it among any number of tasks."""
 
-    def __init__(self, core: Core) -> None:
+    def __init__(self, core: EngineCore) -> None:
         self._core = core
 
     @property
@@ -60,7 +60,7 @@ class Engine:
         return self._core.bridge.statistics()
 
 
-def core_of(engine: Engine) -> Core:
+def core_of(engine: Engine) -> EngineCore:
     """For the HTTP API, which admits several sequences at once."""
     return engine._core
 

@@ -46,11 +46,11 @@ class Generation:
         _, self._reports = lease.channel
         self._request = request
         self._vocabulary = vocabulary
-        self._detokenizer = Detokenizer(vocabulary, request.sampling, request.layout.markers)
+        self._detokenizer = Detokenizer(vocabulary, request.sampling, request.reply_format.markers)
         self._parser: ReplyParser | None = None
-        if request.layout.thinking or request.layout.calls:
+        if request.reply_format.thinking or request.reply_format.calls:
             structured = request.sampling.structured_outputs is not None
-            self._parser = ReplyParser(request.layout, structured)
+            self._parser = ReplyParser(request.reply_format, structured)
         self._last: Chunk | None = None
         self._reasoning_tokens = 0
         self._prompt_scores = PackedLogprobs(vocabulary.piece) if job.score_prompt else None

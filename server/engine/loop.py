@@ -81,7 +81,7 @@ class StepLoop:
                     self._in_flight = _Launched(batch, self._runner.sample(self._logit_rows(batch)))
             except StepOutOfMemory:
                 self._commit()
-                self._shed(batch)
+                self._recover_from_oom(batch)
             if self._in_flight is not None and not capacity.overlaps:
                 self._commit()
                 self._pacer.observe(batch.cost, time.perf_counter() - began)
@@ -204,7 +204,7 @@ class StepLoop:
                 for sampled in tokens:
                     counts.add(sampled.token)
 
-    def _shed(self, batch: Batch) -> None:
+    def _recover_from_oom(self, batch: Batch) -> None:
         """The step's newest sequence fails, so the same step is never tried twice."""
         owners = [each.id for each in self._scheduler.owners(batch) if each is not None]
         logger.warning("A step of %d sequences ran out of memory.", len(owners))

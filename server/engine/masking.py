@@ -11,7 +11,7 @@ from triolet.server.common.errors import GenerationError, GrammarError
 from triolet.server.engine.bridge import Bridge, Lease
 from triolet.server.engine.messages import MaskRequest
 from triolet.server.text.grammar import compiler
-from triolet.server.text.grammar.process import GrammarProcess, Refused
+from triolet.server.text.grammar.process import GrammarProcess, GrammarRefused
 
 
 class MaskServer:
@@ -47,7 +47,7 @@ class MaskServer:
                     while True:
                         await self._answer(matcher, first)
                         first = await self._requests.receive()
-        except Refused as error:
+        except GrammarRefused as error:
             cause = f"The grammar could not be followed to its end: {error}"
             self._bridge.abort(tuple(self._leases), GrammarError(cause))
         except Exception as error:  # it must not reach the engine's nursery

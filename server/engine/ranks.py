@@ -37,23 +37,23 @@ async def run_ranks(folder: Path, options: ModelOptions, member: Membership) -> 
     """Raises when a rank dies or hangs. Once cancelled, it returns with every child gone."""
     if member.size == 1:
         return
-    from triolet.model.parallel.collectives import keep_pulse
+    from triolet.model.parallel.collectives import run_heartbeat
 
     stop = threading.Event()
 
-    async def stop_pulse() -> None:
+    async def stop_heartbeat() -> None:
         try:
             await trio.sleep_forever()
         finally:
             stop.set()
 
-    async def pulse() -> None:
+    async def heartbeat() -> None:
         limiter = trio.CapacityLimiter(1)
-        await trio.to_thread.run_sync(keep_pulse, member, stop, limiter=limiter)
+        await trio.to_thread.run_sync(run_heartbeat, member, stop, limiter=limiter)
 
     async with trio.open_nursery() as nursery:
-        nursery.start_soon(stop_pulse)
-        nursery.start_soon(pulse)
+        nursery.start_soon(stop_heartbeat)
+        nursery.start_soon(heartbeat)
         for rank in range(1, member.size if member.meeting_file else 1):
             own = attrs.evolve(member, rank=rank, local_rank=rank)
             nursery.start_soon(_run_worker, folder, options, own)

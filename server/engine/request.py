@@ -17,8 +17,8 @@ from triolet.scheduler.hashing import block_digests, root_digest
 from triolet.server.common.errors import RequestError, invalid
 from triolet.server.common.sampling import Sampling
 from triolet.server.common.threads import check_cancelled
-from triolet.server.text.prompts import Encoded, Prompt, PromptEncoder, too_long
-from triolet.server.text.template import PLAIN, Layout
+from triolet.server.text.prompts import Prompt, PromptEncoder, TokenizedPrompt, too_long
+from triolet.server.text.template import PLAIN, ReplyFormat
 
 MAX_CHOICES = 128
 MAX_PROMPT_TOKENS = 2**24  # over all the sequences of a request that has several
@@ -51,12 +51,12 @@ class Request:
     settings: tuple[SamplerSettings, ...]  # for the sampler, likewise
     sampling: Sampling
     n: int
-    layout: Layout
+    reply_format: ReplyFormat
     grammar: str | None = None  # known to compile
 
     @property
     def needs_grammar(self) -> bool:
-        calls = self.layout.calls
+        calls = self.reply_format.calls
         return self.sampling.structured_outputs is not None or bool(calls and calls.enforced)
 
 
@@ -64,7 +64,7 @@ def build_request(
     inputs: Inputs, encoder: PromptEncoder, defaults: GenerationDefaults, capacity: Capacity
 ) -> Request:
     """All but the grammar. Runs off the event loop."""
-    sampling, n, layout = inputs.sampling, inputs.n, PLAIN
+    sampling, n, reply_format = inputs.sampling, inputs.n, PLAIN
     _check_in_vocabulary(sampling.stop_token_ids, "stop_token_ids", capacity.vocab_size)
     _check_in_vocabulary(sampling.logit_bias, "logit_bias", capacity.vocab_size)
     end_tokens = () if sampling.ignore_eos else defaults.end_tokens
@@ -80,7 +80,7 @@ def build_request(
     for prompt in inputs.prompts:
         check_cancelled()
         encoded = encoder.encode(prompt, capacity.vocab_size, capacity.max_model_len)
-        layout, tokens = encoded.layout, tokens + n * len(encoded.tokens)
+        reply_format, tokens = encoded.reply_format, tokens + n * len(encoded.tokens)
         if tokens > most and n * len(inputs.prompts) > 1:
             param = "n" if n > 1 else "prompt" if top is None else "prompt_logprobs"
             raise invalid(param, f"asks for more than {most} prompt tokens in one request")
@@ -91,14 +91,16 @@ def build_request(
         settings += [attrs.evolve(own, key=_key(sampling.seed, choice)) for choice in range(n)]
     if sampling.logit_bias:  # the settings hold it in a tenth of the memory
         sampling = attrs.evolve(sampling, logit_bias=None)
-    request = Request(tuple(jobs), tuple(settings), sampling, n, layout)
+    request = Request(tuple(jobs), tuple(settings), sampling, n, reply_format)
     if sampling.min_tokens and request.needs_grammar:
         cause = "min_tokens cannot be combined with a grammar, which decides where the reply ends."
         raise RequestError(cause, "min_tokens")
     return request
 
 
-def _job(encoded: Encoded, sampling: Sampling, stop_ids: frozenset[int], capacity: Capacity) -> Job:
+def _job(
+    encoded: TokenizedPrompt, sampling: Sampling, stop_ids: frozenset[int], capacity: Capacity
+) -> Job:
     prompt, salt = array("i", encoded.tokens), sampling.cache_salt or ""
     room = capacity.max_model_len - len(prompt)
     if room == 0 and sampling.max_tokens != 0:

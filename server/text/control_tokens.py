@@ -21,7 +21,7 @@ def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) ->
     return ids
 
 
-class Controls:
+class ControlTokens:
     """A spelling travels through the template as a placeholder, so any that comes out is its own.
 
     Those are then given secret names, and the text goes in one piece to a twin of the tokenizer

@@ -12,7 +12,7 @@ from triolet.server.common.sampling import check_unicode, is_integer
 from triolet.server.common.threads import check_cancelled
 from triolet.server.text.chat import Chat, Message
 from triolet.server.text.control_tokens import encode
-from triolet.server.text.template import PLAIN, ChatTemplate, Layout
+from triolet.server.text.template import PLAIN, ChatTemplate, ReplyFormat
 from triolet.server.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
@@ -23,19 +23,19 @@ MOST_VALUES = 2**19  # in the messages, or the tools, unless the context could h
 
 
 @attrs.frozen
-class Text:
+class TextPrompt:
     text: str
     add_special_tokens: bool = True
 
 
-Prompt = str | Sequence[int] | Sequence[Message] | Chat | Text
+Prompt = str | Sequence[int] | Sequence[Message] | Chat | TextPrompt
 
 
 @attrs.frozen
-class Encoded:
+class TokenizedPrompt:
     tokens: tuple[int, ...]
     param: str  # the field to blame for it
-    layout: Layout = PLAIN
+    reply_format: ReplyFormat = PLAIN
 
 
 def too_long(max_model_len: int, size: str, param: str) -> RequestError:
@@ -89,17 +89,23 @@ class PromptEncoder:
         if tokenizer is not None and tokenizer.chat_template:
             self._template = ChatTemplate(tokenizer)
 
-    def encode(self, prompt: Prompt, vocab_size: int, max_model_len: int) -> Encoded:
+    def encode(self, prompt: Prompt, vocab_size: int, max_model_len: int) -> TokenizedPrompt:
         """At least one id and at most `max_model_len`, all inside the vocabulary."""
         encoded = self.tokenize(prompt, max_model_len)
-        if not encoded.tokens or prompt == "" or (isinstance(prompt, Text) and not prompt.text):
+        if (
+            not encoded.tokens
+            or prompt == ""
+            or (isinstance(prompt, TextPrompt) and not prompt.text)
+        ):
             raise invalid(encoded.param, "must not be empty")
         if len(encoded.tokens) > max_model_len:
             raise too_long(max_model_len, str(len(encoded.tokens)), encoded.param)
         check_ids(encoded.tokens, vocab_size, encoded.param)
         return encoded
 
-    def tokenize(self, prompt: Prompt, max_model_len: int, spare_characters: int = 0) -> Encoded:
+    def tokenize(
+        self, prompt: Prompt, max_model_len: int, spare_characters: int = 0
+    ) -> TokenizedPrompt:
         """A tokenizer call cannot be interrupted, so text that could not fit never reaches one."""
         most = max(max_model_len * self._longest_token, spare_characters)
         # A count by pieces is off by a few tokens at each cut, far less than this margin.
@@ -117,27 +123,29 @@ class PromptEncoder:
             return text
 
         if isinstance(prompt, str):
-            prompt = Text(prompt)
+            prompt = TextPrompt(prompt)
         elif isinstance(prompt, Sequence) and prompt and isinstance(prompt[0], Mapping):
             prompt = Chat(prompt)  # type: ignore[arg-type]
-        if isinstance(prompt, Text):
+        if isinstance(prompt, TextPrompt):
             backend = self.need_backend("prompt")
             tokens = encode(backend, checked(prompt.text, "prompt"), prompt.add_special_tokens)
-            return Encoded(tuple(tokens), "prompt")
+            return TokenizedPrompt(tuple(tokens), "prompt")
         if isinstance(prompt, Chat):
             template = self._need_template()
             if not isinstance(prompt.messages, list | tuple) or not prompt.messages:
                 raise invalid("messages", "must be a list that is not empty")
             if len(prompt.messages) > max(max_model_len, spare_characters // 32):
                 raise too_long(max_model_len, f"more than {max_model_len}", "messages")
-            text, layout = template.render(
+            text, reply_format = template.render(
                 prompt, max(MOST_VALUES, 8 * max_model_len), check_length
             )
-            checked(template.controls.reveal(text), "messages")
+            checked(template.control_tokens.reveal(text), "messages")
             # The template alone adds special tokens: no second BOS.
-            return Encoded(tuple(template.controls.encode(text)), "messages", layout)
+            return TokenizedPrompt(
+                tuple(template.control_tokens.encode(text)), "messages", reply_format
+            )
         if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
-            return Encoded(tuple(prompt), "prompt")  # type: ignore[arg-type]
+            return TokenizedPrompt(tuple(prompt), "prompt")  # type: ignore[arg-type]
         raise invalid("prompt", "must be text, token ids or chat messages")
 
     def _exceeds(self, text: str, tokens: int) -> bool:

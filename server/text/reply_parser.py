@@ -11,8 +11,8 @@ from typing import TypeVar
 
 from triolet.server.common.output import ToolCall
 from triolet.server.text.detokenizer import start_of_partial
-from triolet.server.text.template import Layout, Thinking
-from triolet.server.text.tools import Calls
+from triolet.server.text.template import ReplyFormat, Thinking
+from triolet.server.text.tools import AllowedCalls
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
@@ -95,7 +95,7 @@ class _Cursor:
 
 
 class ReplyParser:
-    def __init__(self, layout: Layout, structured: bool) -> None:
+    def __init__(self, reply_format: ReplyFormat, structured: bool) -> None:
         self.thinking = False
         self.called = False  # there was a call, and the last one was written to its end
         self.afterword = ""  # text that followed a call; it is held so that the order is fixed
@@ -104,7 +104,7 @@ class ReplyParser:
         self._reasoning = self._text = ""
         self._pieces: list[ToolCall] = []
         self._count = 0
-        self._reading = self._reply(layout)
+        self._reading = self._reply(reply_format)
         next(self._reading, None)
 
     def feed(self, text: str, *, last: bool = False) -> None:
@@ -140,10 +140,10 @@ class ReplyParser:
         else:
             self._pieces.append(ToolCall(self._count - 1, "", "", text))
 
-    def _reply(self, layout: Layout) -> Reading[None]:
-        cursor, calls = self._cursor, layout.calls
-        if layout.thinking is not None:
-            yield from self._thought(layout.thinking)
+    def _reply(self, reply_format: ReplyFormat) -> Reading[None]:
+        cursor, calls = self._cursor, reply_format.calls
+        if reply_format.thinking is not None:
+            yield from self._thought(reply_format.thinking)
         if calls is not None and (calls.format.bare or self._structured):
             # Inside an answer, what looks like a call is part of the answer.
             while (yield from self._calls(calls)):
@@ -168,7 +168,7 @@ class ReplyParser:
         yield from cursor.skip("\n")
         cursor.cut()
 
-    def _calls(self, calls: Calls) -> Reading[bool]:
+    def _calls(self, calls: AllowedCalls) -> Reading[bool]:
         """Read what one opener begins. What turns out to be no call is given back as text."""
         cursor, format, before = self._cursor, calls.format, self._count
         if not (yield from cursor.take(format.opener)) and not format.bare:
@@ -205,7 +205,7 @@ class ReplyParser:
             cursor.at += 1
         return cursor.text[start : cursor.at]
 
-    def _object_call(self, calls: Calls) -> Reading[bool]:
+    def _object_call(self, calls: AllowedCalls) -> Reading[bool]:
         """`{"name": ..., "arguments": ...}` in any order. Arguments stream after a name."""
         cursor, bare = self._cursor, calls.format.bare
         name: str | None = None

@@ -13,8 +13,8 @@ from triolet.server.common.errors import RequestError, invalid
 from triolet.server.common.json_limits import JsonReader, outweighs
 from triolet.server.common.threads import cancellable_in
 from triolet.server.text.chat import Chat, normalise
-from triolet.server.text.control_tokens import Controls
-from triolet.server.text.tools import FORMATS, HERMES, Calls, read_calls, spell_out
+from triolet.server.text.control_tokens import ControlTokens
+from triolet.server.text.tools import FORMATS, HERMES, AllowedCalls, read_calls, spell_out
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
@@ -45,11 +45,11 @@ class Thinking:
 
 
 @attrs.frozen
-class Layout:
+class ReplyFormat:
     """What a reply may hold besides text."""
 
     thinking: Thinking | None = None
-    calls: Calls | None = None
+    calls: AllowedCalls | None = None
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -57,7 +57,7 @@ class Layout:
         return (*thinking, *(self.calls.format.markers if self.calls else ()))
 
 
-PLAIN = Layout()
+PLAIN = ReplyFormat()
 
 
 class ChatTemplate:
@@ -65,7 +65,7 @@ class ChatTemplate:
         self._tokenizer = tokenizer
         given = tokenizer.chat_template
         source = "\n".join(given.values()) if isinstance(given, Mapping) else str(given)
-        self.controls = Controls(tokenizer.backend_tokenizer, source)
+        self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, source)
         self._markers = next((pair for pair in THINKING_MARKERS if _mentions(source, pair)), None)
         # They would reach transformers as its own arguments, and one of them is code to run.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
@@ -90,7 +90,7 @@ class ChatTemplate:
 
     def render(
         self, chat: Chat, most_values: int, check_length: Callable[[int], None]
-    ) -> tuple[str, Layout]:
+    ) -> tuple[str, ReplyFormat]:
         """The text is for `controls.encode`. Sizes are checked before any work that grows with
         them: `check_length` is told of characters that the text will hold."""
         if chat.add_generation_prompt and chat.continue_final_message:
@@ -110,7 +110,7 @@ class ChatTemplate:
                 raise RequestError(cause, param, "context_length_exceeded")
         calls = read_calls(chat, self._format or HERMES)
         tools = list(map(_without_nulls, chat.tools)) if calls else []
-        messages = [self.controls.hide(m) if m["role"] in _UNTRUSTED else m for m in messages]
+        messages = [self.control_tokens.hide(m) if m["role"] in _UNTRUSTED else m for m in messages]
         opens_turn = not chat.continue_final_message and chat.add_generation_prompt is not False
         try:
             if self._format is None:
@@ -130,12 +130,10 @@ class ChatTemplate:
                     **kwargs,
                 )
         except Exception as error:  # a template may raise anything at messages it dislikes
-            cause = (
-                f"The chat template refused the messages: {self.controls.reveal(str(error)[:2000])}"
-            )
+            cause = f"The chat template refused the messages: {self.control_tokens.reveal(str(error)[:2000])}"
             raise RequestError(cause[:500], "messages") from error
         begun = messages[-1]["content"] if chat.continue_final_message else None
-        return str(text), Layout(self._thinking(str(text), begun), calls)
+        return str(text), ReplyFormat(self._thinking(str(text), begun), calls)
 
     def _fit_calls(self, messages: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
         assert self._format is not None

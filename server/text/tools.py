@@ -71,7 +71,7 @@ FORMATS = (HERMES, MISTRAL_LIST, MISTRAL_NAMED, LLAMA)
 
 
 @attrs.frozen
-class Calls:
+class AllowedCalls:
     """What a reply may call."""
 
     format: CallFormat
@@ -81,7 +81,7 @@ class Calls:
     enforced: bool  # by a grammar
 
 
-def read_calls(chat: Chat, format: CallFormat) -> Calls | None:
+def read_calls(chat: Chat, format: CallFormat) -> AllowedCalls | None:
     if not isinstance(chat.tools, list | tuple) or len(chat.tools) > MAX_TOOLS:
         raise invalid("tools", f"must be a list of at most {MAX_TOOLS} tools")
     tools: dict[str, Tool] = {}
@@ -101,7 +101,7 @@ def read_calls(chat: Chat, format: CallFormat) -> Calls | None:
     parallel = bool(chat.parallel_tool_calls) and not single
     required, strict = mode == "required", any(tool.strict for tool in tools.values())
     enforced = required or strict or not parallel or names is not None
-    return Calls(format, tuple(tools.values()), required, parallel, enforced)
+    return AllowedCalls(format, tuple(tools.values()), required, parallel, enforced)
 
 
 def _read_tool(tool: Any, param: str) -> Tool:

@@ -47,9 +47,9 @@ class Requests:
     ) -> Callable[[ASGIReceiveEvent], Awaitable[None]]:
         # Hypercorn's own extensions (push, trailers, early hints) are not carried.
         cast(Any, scope)["extensions"] = {EXTENSION: {"stalled": False}}
-        exchange = _Exchange(send.__self__, self._count_unread)
-        self._nursery.start_soon(exchange.run, app)
-        return exchange.put
+        call = _AsgiCall(send.__self__, self._count_unread)
+        self._nursery.start_soon(call.run, app)
+        return call.put
 
     async def wait_for_room(self) -> None:
         """Wait until the application has read enough of the bodies already received."""
@@ -61,7 +61,7 @@ class Requests:
         self._reader.unpark_all()
 
 
-class _Exchange:
+class _AsgiCall:
     """One request and its response, as the application sees them."""
 
     def __init__(self, stream: HTTPStream, count_unread: Callable[[int], None]) -> None:

@@ -16,13 +16,13 @@ import triolet
 from tests.support.fake import open_fake_engine
 from tests.support.oracle import prepare, random_prompts
 from tests.support.processes import TRIOLET, open_child
-from triolet.model.runtime.executor import Stepper
+from triolet.model.runtime.executor import Executor
 from triolet.model.runtime.interface import Capacity
 from triolet.model.runtime.runner import ModelRunner
 from triolet.model.runtime.staging import buckets_up_to
 from triolet.scheduler.batch import Job, Limits
 from triolet.scheduler.scheduler import Scheduler
-from triolet.server.api.request_log import SequenceRecord
+from triolet.server.api.request_log import SequenceLog
 from triolet.server.cli.process import tune_interpreter
 from triolet.server.engine.bridge import Bridge
 from triolet.server.engine.engine import core_of
@@ -71,7 +71,7 @@ class IdleDevice(ModelRunner):
         kernels = SimpleNamespace(device="cpu", capture=lambda _: nothing, sample=sample)
         model = SimpleNamespace(kernels=kernels, group=None, logits=torch.zeros(SEQUENCES, 1))
         model.forward = model.project = nothing
-        super().__init__(Stepper(model, [], capacity), buckets_up_to(SEQUENCES))
+        super().__init__(Executor(model, [], capacity), buckets_up_to(SEQUENCES))
         self.full_steps, self.intervals, self._free_at, self._last = [], [], 0, (0, 0)
 
     def sample(self, rows):
@@ -128,8 +128,8 @@ async def main():
             await admissions[-1].leases[-1].released.wait()
         report("In an engine, unread")
         chunk_times = []
-        note = SequenceRecord.note
-        SequenceRecord.note = lambda record, chunk: (
+        note = SequenceLog.note
+        SequenceLog.note = lambda record, chunk: (
             chunk_times.append(time.perf_counter()) or note(record, chunk)
         )
         address = await nursery.start(

@@ -25,7 +25,7 @@ def logprobs_of(runner, tokens):
     for start in range(0, LENGTH, CHUNK):
         span = Span(0, start, tuple(tokens[start : start + CHUNK]), blocks, CHUNK)
         runner.forward(Batch(0, (span,)))
-        rows.append(runner.stepper.model.logits[:CHUNK].log_softmax(dim=1))
+        rows.append(runner.executor.model.logits[:CHUNK].log_softmax(dim=1))
     return torch.cat(rows)
 
 

@@ -43,14 +43,14 @@ def main(name, quantization=None):
     Pool.run = lambda pool, program: programs.append(program) or run(pool, program)
     options = ModelOptions(quantization=quantization, device="cpu", max_model_len=4096)
     with open_runner(find_checkpoint(name, options), options, lambda: None) as runner:
-        for cache in runner.stepper._caches:
+        for cache in runner.executor._caches:
             cache.data[:, :300].zero_()  # or every untouched page would be the same one
         for step in STEPS:
             whole = best_ms(partial(runner.forward, batch_of(*step)))
             by_kernel = collections.defaultdict(list)
             for operation in (each for program in programs[-2:] for each in program._operations):
                 by_kernel[operation.function.__qualname__.split("_")[1]].append(operation)
-            alone = partial(run, runner.stepper.model.kernels._pool)
+            alone = partial(run, runner.executor.model.kernels._pool)
             times = {key: best_ms(partial(alone, Program(own))) for key, own in by_kernel.items()}
             shares = ", ".join(f"{key} {ms:.1f}" for key, ms in times.items() if ms >= 0.05)
             print("{} x {} rows after {}: {:.1f} ms ({})".format(*step, whole, shares))

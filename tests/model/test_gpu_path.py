@@ -40,8 +40,8 @@ SCORED = triolet.Sampling(max_tokens=40, seed=1, ignore_eos=True, logprobs=2)
 
 @pytest.fixture
 def padded_and_overlapped(monkeypatch):
-    habits = attrs.evolve(backends.GPU_HABITS, sequences=24, batched_tokens=64)
-    return lambda: monkeypatch.setattr(backends, "CPU_HABITS", habits)
+    defaults = attrs.evolve(backends.GPU_DEFAULTS, sequences=24, batched_tokens=64)
+    return lambda: monkeypatch.setattr(backends, "CPU_DEFAULTS", defaults)
 
 
 @pytest.mark.parametrize("family", ["llama3", "qwen3_moe"])
@@ -114,7 +114,7 @@ def test_models_are_freed_without_the_collector(tiny_model, monkeypatch):
         with open_runner(
             find_checkpoint(str(tiny_model), options), options, lambda: None
         ) as runner:
-            assert list(models) == [runner.stepper.model]
+            assert list(models) == [runner.executor.model]
         assert not models
     finally:
         gc.enable()
@@ -135,7 +135,7 @@ def test_an_old_card_gets_the_torch_kernels_unless_triton_was_named(monkeypatch,
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
     card = torch.device("cuda", 0)
     backend = backends._on_gpu(ModelOptions(), card, torch.bfloat16)
-    assert (backend.is_triton, backend.habits.pads, backend.kernels.dtype) == (
+    assert (backend.is_triton, backend.defaults.pads, backend.kernels.dtype) == (
         False,
         False,
         torch.half,
@@ -167,7 +167,7 @@ def test_a_decode_step_reads_nothing_back_from_the_device(
                     [LogitRow(settings, [7, 7], start + 1, None, settings.new_counts())] * 3
                 )
             with pytest.raises(Exception, match=r"local_scalar|data-dependent|unbacked"):
-                bool(runner.stepper.model.logits.sum() > 0)
+                bool(runner.executor.model.logits.sum() > 0)
         assert len(launches) > 20
 
 

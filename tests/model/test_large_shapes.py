@@ -43,19 +43,19 @@ class MetaTensors:
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_rank_reads_every_name_and_only_its_share(name):
     config, kib_per_token = CONFIGS[name]
-    shape, source = describe(config), MetaTensors(config)
+    arch, source = describe(config), MetaTensors(config)
     total = sum(tensor.nbytes for tensor in source.tensors.values())
-    kernels, shard = PlainKernels(torch.device("meta"), torch.bfloat16), Shard(shape, 7, 8)
+    kernels, shard = PlainKernels(torch.device("meta"), torch.bfloat16), Shard(arch, 7, 8)
     ParameterReader(shard, source, kernels, 16).read_all(lambda: None)
     assert not source.unread
-    assert sizing.weight_bytes(shape, 2, None) == pytest.approx(total, rel=1e-4)
+    assert sizing.weight_bytes(arch, 2, None) == pytest.approx(total, rel=1e-4)
     assert source.bytes_read == pytest.approx(total / 8, rel=0.01)
     assert sizing.token_bytes(shard, 2) == 1024 * kib_per_token // 8
 
 
 def test_70b_in_four_bits_fits_one_80_gb_card_with_room_for_kv():
-    shape = describe(LLAMA_70B | {"quantization_config": {"quant_method": "awq"}})
-    weights = sizing.weight_bytes(shape, 2, None)
+    arch = describe(LLAMA_70B | {"quantization_config": {"quant_method": "awq"}})
+    weights = sizing.weight_bytes(arch, 2, None)
     assert 34 * GIB < weights < 36 * GIB
     pool = sizing.default_gpu_pool(80 * GIB, 80 * GIB, 77 * GIB - weights, 0.9)
     assert pool == 72 * GIB - weights - 3 * GIB - sizing.GRAPH_RESERVE

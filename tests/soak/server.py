@@ -45,7 +45,7 @@ class Tally(logging.Handler):
 
 async def main(model, loop, stall_timeout, certfile, keyfile, uds):
     if loop == "overlapped":  # the GPU's runner, a step behind, over the CPU's kernels
-        backends.CPU_HABITS = backends.GPU_HABITS
+        backends.CPU_DEFAULTS = backends.GPU_DEFAULTS
     _thread_cache.IDLE_TIMEOUT = 0.5  # idle worker threads would be counted for ten seconds
     tally = Tally()
     logging.getLogger().addHandler(tally)

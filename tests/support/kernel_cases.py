@@ -12,7 +12,7 @@ import torch
 from triolet.kernels.interface import (
     BLOCK_SIZE,
     Attention,
-    Layout,
+    BatchLayout,
     Norm,
     Quantized,
     Routing,
@@ -129,7 +129,7 @@ def layout_of(spans, tables):
     """`spans` are (sequence, start, end)."""
     rows = [(sequence, at) for sequence, start, end in spans for at in range(start, end)]
     starts = np.cumsum([0, *map(len, tables)]).tolist()
-    return Layout(
+    return BatchLayout(
         positions=indices([at for _, at in rows]),
         slots=indices(
             [tables[s][at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for s, at in rows]

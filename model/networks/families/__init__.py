@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from triolet.kernels.interface import Activation
 from triolet.model.errors import LoadError, one_line, unsupported
-from triolet.model.networks.architecture import Architecture, Experts, LayerShape, Names
+from triolet.model.networks.architecture import Architecture, Experts, LayerConfig, TensorNames
 from triolet.model.networks.rotary import check_rotary, longest_context
 from triolet.model.quantization.formats import read_format
 
@@ -19,7 +19,7 @@ _ACTIVATIONS: dict[str, Activation] = {
     "gelu_fast": "gelu_tanh",
     "gelu_pytorch_tanh": "gelu_tanh",
 }
-_HEAD_NORMS = Names(query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
+_HEAD_NORMS = TensorNames(query_norm="self_attn.q_norm", key_norm="self_attn.k_norm")
 
 
 def _activation(config: Any, setting: str) -> Activation:
@@ -36,7 +36,7 @@ def _common(config: Any, windows: list[int | None], activation: str = "hidden_ac
         vocab_size=config.vocab_size,
         hidden_size=config.hidden_size,
         inner_size=config.intermediate_size,
-        layers=tuple(LayerShape(scale=head_size**-0.5, window=window) for window in windows),
+        layers=tuple(LayerConfig(scale=head_size**-0.5, window=window) for window in windows),
         heads=heads,
         kv_heads=config.num_key_value_heads,
         head_size=head_size,
@@ -54,14 +54,14 @@ def _windows_by_type(config: Any) -> list[int | None]:
     return [windows[kind] for kind in config.layer_types]
 
 
-def _with_attention_bias(shape: Architecture) -> Architecture:
-    bias = shape.config.attention_bias
-    return evolve(shape, qkv_bias=bias, attention_out_bias=bias)
+def _with_attention_bias(arch: Architecture) -> Architecture:
+    bias = arch.config.attention_bias
+    return evolve(arch, qkv_bias=bias, attention_out_bias=bias)
 
 
 def _llama(config: Any) -> Architecture:
-    shape = _common(config, [None] * config.num_hidden_layers)
-    return evolve(_with_attention_bias(shape), mlp_bias=config.mlp_bias)
+    arch = _common(config, [None] * config.num_hidden_layers)
+    return evolve(_with_attention_bias(arch), mlp_bias=config.mlp_bias)
 
 
 def _mistral(config: Any) -> Architecture:
@@ -75,14 +75,14 @@ def _qwen2(config: Any) -> Architecture:
 
 
 def _qwen3(config: Any) -> Architecture:
-    shape = _common(config, _windows_by_type(config))
-    return evolve(_with_attention_bias(shape), names=_HEAD_NORMS)
+    arch = _common(config, _windows_by_type(config))
+    return evolve(_with_attention_bias(arch), names=_HEAD_NORMS)
 
 
 def _phi3(config: Any) -> Architecture:
     return evolve(
         _common(config, [config.sliding_window] * config.num_hidden_layers),
-        names=Names(qkv=("self_attn.qkv_proj",), gate_up=("mlp.gate_up_proj",)),
+        names=TensorNames(qkv=("self_attn.qkv_proj",), gate_up=("mlp.gate_up_proj",)),
         rotated_share=config.rope_parameters["partial_rotary_factor"],
     )
 
@@ -90,12 +90,12 @@ def _phi3(config: Any) -> Architecture:
 def _gemma2(config: Any) -> Architecture:
     if config.use_bidirectional_attention:
         raise unsupported("use_bidirectional_attention", True)
-    shape = _with_attention_bias(_common(config, _windows_by_type(config), "hidden_activation"))
+    arch = _with_attention_bias(_common(config, _windows_by_type(config), "hidden_activation"))
     scale = config.query_pre_attn_scalar**-0.5
     return evolve(
-        shape,
-        layers=tuple(evolve(layer, scale=scale) for layer in shape.layers),
-        names=Names(
+        arch,
+        layers=tuple(evolve(layer, scale=scale) for layer in arch.layers),
+        names=TensorNames(
             attention_out_norm="post_attention_layernorm",
             mlp_norm="pre_feedforward_layernorm",
             mlp_out_norm="post_feedforward_layernorm",
@@ -109,35 +109,35 @@ def _gemma2(config: Any) -> Architecture:
 
 
 def _gemma3_text(config: Any) -> Architecture:
-    shape = _gemma2(config)
-    kinds = zip(shape.layers, config.layer_types, strict=True)
+    arch = _gemma2(config)
+    kinds = zip(arch.layers, config.layer_types, strict=True)
     return evolve(
-        shape,
+        arch,
         layers=tuple(evolve(layer, rotary_key=kind) for layer, kind in kinds),
-        names=evolve(shape.names, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm"),
+        names=evolve(arch.names, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm"),
         attention_soft_cap=None,  # transformers reads the setting, and does not apply it
     )
 
 
 def _gemma3(config: Any) -> Architecture:
     """The language model of a checkpoint that also has a vision tower."""
-    shape = _gemma3_text(config.text_config)
+    arch = _gemma3_text(config.text_config)
     names = evolve(
-        shape.names,
+        arch.names,
         roots=("language_model.model.", "model.language_model."),
         heads=("lm_head", "language_model.lm_head"),
-        unused=rf"{shape.names.unused}|^(model\.)?(vision_tower|multi_modal_projector)\.",
+        unused=rf"{arch.names.unused}|^(model\.)?(vision_tower|multi_modal_projector)\.",
     )
-    return evolve(shape, names=names, logit_soft_cap=None)  # nor this one, in such a model
+    return evolve(arch, names=names, logit_soft_cap=None)  # nor this one, in such a model
 
 
 def _mixtral(config: Any) -> Architecture:
-    shape = _common(config, [config.sliding_window] * config.num_hidden_layers)
+    arch = _common(config, [config.sliding_window] * config.num_hidden_layers)
     expert = "block_sparse_moe.experts.{}"
     return evolve(
-        shape,
-        layers=tuple(evolve(layer, has_experts=True) for layer in shape.layers),
-        names=Names(
+        arch,
+        layers=tuple(evolve(layer, has_experts=True) for layer in arch.layers),
+        names=TensorNames(
             router="block_sparse_moe.gate",
             expert_gate_up=(f"{expert}.w1", f"{expert}.w3"),
             expert_down=f"{expert}.w2",
@@ -152,14 +152,14 @@ def _mixtral(config: Any) -> Architecture:
 
 
 def _qwen3_moe(config: Any) -> Architecture:
-    shape = _common(config, [config.sliding_window] * config.num_hidden_layers)
+    arch = _common(config, [config.sliding_window] * config.num_hidden_layers)
     step = config.decoder_sparse_step
-    sparse = set(range(step - 1, len(shape.layers), step)) - set(config.mlp_only_layers)
+    sparse = set(range(step - 1, len(arch.layers), step)) - set(config.mlp_only_layers)
     return evolve(
-        _with_attention_bias(shape),
+        _with_attention_bias(arch),
         layers=tuple(
             evolve(layer, has_experts=config.num_experts > 0 and index in sparse)
-            for index, layer in enumerate(shape.layers)
+            for index, layer in enumerate(arch.layers)
         ),
         names=_HEAD_NORMS,
         experts=Experts(
@@ -182,7 +182,7 @@ def _gpt2(config: Any) -> Architecture:
         hidden_size=config.n_embd,
         inner_size=config.n_inner or 4 * config.n_embd,
         layers=tuple(
-            LayerShape(scale=scale / (index + 1 if config.scale_attn_by_inverse_layer_idx else 1))
+            LayerConfig(scale=scale / (index + 1 if config.scale_attn_by_inverse_layer_idx else 1))
             for index in range(config.n_layer)
         ),
         heads=config.n_head,
@@ -192,7 +192,7 @@ def _gpt2(config: Any) -> Architecture:
         norm_eps=config.layer_norm_epsilon,
         activation=_activation(config, "activation_function"),
         tied_embeddings=config.tie_word_embeddings,
-        names=Names(
+        names=TensorNames(
             roots=("transformer.", ""),
             embedding="wte",
             positions="wpe",
@@ -240,26 +240,26 @@ def describe(given: dict[str, Any]) -> Architecture:
     if given.get("per_layer_config"):
         raise unsupported("per_layer_config", given["per_layer_config"])
     try:
-        shape = FAMILIES[model_type](AutoConfig.for_model(**given))
-        _check_sizes(shape)
-        check_rotary(shape)
+        arch = FAMILIES[model_type](AutoConfig.for_model(**given))
+        _check_sizes(arch)
+        check_rotary(arch)
     except LoadError:
         raise
     except Exception as error:
         raise LoadError(f"config.json is not valid: {one_line(error)}") from error
-    return evolve(shape, format=read_format(given.get("quantization_config")))
+    return evolve(arch, format=read_format(given.get("quantization_config")))
 
 
-def _check_sizes(shape: Architecture) -> None:
+def _check_sizes(arch: Architecture) -> None:
     """The kernels trust these, and would read outside their arrays."""
-    sizes = [shape.vocab_size, shape.hidden_size, shape.inner_size, shape.heads, shape.kv_heads]
-    sizes += [shape.head_size, shape.max_positions, len(shape.layers)]
-    sizes += [layer.window for layer in shape.layers if layer.window is not None]
-    if shape.experts is not None and any(layer.has_experts for layer in shape.layers):
-        sizes += [shape.experts.chosen, shape.experts.inner_size]
-        if shape.experts.chosen > shape.experts.count:
+    sizes = [arch.vocab_size, arch.hidden_size, arch.inner_size, arch.heads, arch.kv_heads]
+    sizes += [arch.head_size, arch.max_positions, len(arch.layers)]
+    sizes += [layer.window for layer in arch.layers if layer.window is not None]
+    if arch.experts is not None and any(layer.has_experts for layer in arch.layers):
+        sizes += [arch.experts.chosen, arch.experts.inner_size]
+        if arch.experts.chosen > arch.experts.count:
             raise ValueError("num_experts_per_tok is more than the number of experts")
     if min(sizes) < 1:
         raise ValueError("every size, count and window must be 1 or more")
-    if shape.heads % shape.kv_heads:
+    if arch.heads % arch.kv_heads:
         raise ValueError("num_attention_heads is not a multiple of num_key_value_heads")

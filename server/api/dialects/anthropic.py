@@ -7,12 +7,12 @@ import attrs
 import jiter
 
 from triolet.server.api.dialects.base import Endpoint, Query, named_event
-from triolet.server.api.dialects.content_blocks import Block, BlockDialect
+from triolet.server.api.dialects.content_blocks import BlockDialect, ContentBlock
 from triolet.server.api.dialects.fields import JsonObject, Refused, read, unsupported
 from triolet.server.api.dialects.openai import SamplingFields, read_format, sampling_of
 from triolet.server.api.dialects.tokenize import count
 from triolet.server.api.encoding import to_json
-from triolet.server.api.failures import Failure
+from triolet.server.api.errors import ApiError
 from triolet.server.common.errors import invalid
 from triolet.server.engine.request import Inputs
 from triolet.server.text.chat import Chat
@@ -195,7 +195,7 @@ class _AnthropicErrors(Endpoint):
     }
 
     @staticmethod
-    def error_body(failure: Failure) -> JsonObject:
+    def error_body(failure: ApiError) -> JsonObject:
         kind = _ERROR_TYPES.get(failure.status, "invalid_request_error")
         message = failure.message
         if failure.code == "context_length_exceeded":
@@ -260,26 +260,26 @@ class Messages(_AnthropicErrors, BlockDialect):
         message = self._message([], {"stop_reason": None, "stop_sequence": None}, usage)
         return named_event("message_start", message=message)
 
-    def _opened(self, block: Block) -> str:
+    def _opened(self, block: ContentBlock) -> str:
         return named_event(
             "content_block_start", index=block.index, content_block=_block(block, "")
         )
 
-    def _grew(self, block: Block, piece: str) -> str:
+    def _grew(self, block: ContentBlock, piece: str) -> str:
         kind, key = _DELTAS[block.kind]
         return (
             f'event: content_block_delta\ndata: {{"type":"content_block_delta",'
             f'"index":{block.index},"delta":{{"type":"{kind}","{key}":{to_json(piece)}}}}}\n\n'
         )
 
-    def _closed(self, block: Block) -> str:
+    def _closed(self, block: ContentBlock) -> str:
         return named_event("content_block_stop", index=block.index)
 
     def closing(self) -> str:
         ending, usage = self._ending()
         return named_event("message_delta", delta=ending, usage=usage) + named_event("message_stop")
 
-    def error_frames(self, failure: Failure) -> str:
+    def error_frames(self, failure: ApiError) -> str:
         return named_event("error", error=self.error_body(failure)["error"])
 
     def _finished(self) -> JsonObject:
@@ -287,7 +287,7 @@ class Messages(_AnthropicErrors, BlockDialect):
         return self._message(content, *self._ending())
 
 
-def _block(block: Block, content: str) -> JsonObject:
+def _block(block: ContentBlock, content: str) -> JsonObject:
     if block.kind == "reasoning":
         return {"type": "thinking", "thinking": content, "signature": ""}
     if block.kind == "text":

@@ -1,4 +1,4 @@
-"""The one request that every dialect reads into, and how each words the one stream of chunks."""
+"""The base classes of the POST routes: how a body is parsed, and how a reply is serialized."""
 
 import secrets
 import time
@@ -7,11 +7,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from triolet.server.api.dialects.fields import JsonObject, Refused, refuse
-from triolet.server.api.encoding import Text, to_json
-from triolet.server.api.failures import Failure
+from triolet.server.api.encoding import LazyText, to_json
+from triolet.server.api.errors import ApiError
 from triolet.server.common.errors import invalid
 from triolet.server.common.output import Chunk
-from triolet.server.engine.core import Core
+from triolet.server.engine.core import EngineCore
 from triolet.server.engine.request import Inputs, Request
 
 
@@ -30,7 +30,7 @@ class Endpoint(ABC):
     refused: ClassVar[Mapping[str, Refused]] = {}
     id_prefix: ClassVar[str] = "req-"
 
-    def __init__(self, core: Core, request_id: str) -> None:
+    def __init__(self, core: EngineCore, request_id: str) -> None:
         self.core = core
         self.id = request_id
         self.created = int(time.time())
@@ -43,13 +43,13 @@ class Endpoint(ABC):
             check_model(model, self.core)
         refuse(body, self.refused)
 
-    def respell(self, failure: Failure) -> None:
+    def respell(self, failure: ApiError) -> None:
         if failure.param and (spelling := self.spellings.get(failure.param)):
             failure.message = failure.message.replace(failure.param, spelling, 1)
             failure.param = spelling
 
     @staticmethod
-    def error_body(failure: Failure) -> JsonObject:
+    def error_body(failure: ApiError) -> JsonObject:
         kind = "server_error" if failure.status >= 500 else "invalid_request_error"
         error = {"message": failure.message, "type": kind}
         return {"error": error | {"param": failure.param, "code": failure.code}}
@@ -67,7 +67,7 @@ class Dialect(Endpoint):
     """Streamed, it is asked for `opening`, `frames` and then `closing` or `error_frames`."""
 
     heartbeat: ClassVar[str] = ": heartbeat\n\n"
-    request: Request  # set before any wording is asked for
+    request: Request  # set before anything is serialized
     stream = False  # set by `read`
     echoed_bytes = 0  # of the body, which the reply repeats and so keeps
 
@@ -75,24 +75,24 @@ class Dialect(Endpoint):
     def read(self, body: JsonObject) -> Inputs:
         """Runs off the event loop."""
 
-    def opening(self) -> Text:
+    def opening(self) -> LazyText:
         return ""
 
     @abstractmethod
-    def frames(self, index: int, chunk: Chunk) -> Text: ...
+    def frames(self, index: int, chunk: Chunk) -> LazyText: ...
 
     @abstractmethod
-    def closing(self) -> Text: ...
+    def closing(self) -> LazyText: ...
 
     @abstractmethod
-    def error_frames(self, failure: Failure) -> Text: ...
+    def error_frames(self, failure: ApiError) -> LazyText: ...
 
     @abstractmethod
     def whole(self, sequences: Sequence[Sequence[Chunk]]) -> JsonObject:
         """For `json_pieces`."""
 
 
-def check_model(model: str, core: Core) -> None:
+def check_model(model: str, core: EngineCore) -> None:
     if model != core.name:
         message = f"The model {model[:200]!r} does not exist. This server has {core.name!r}."
-        raise Failure(404, message, param="model", code="model_not_found")
+        raise ApiError(404, message, param="model", code="model_not_found")

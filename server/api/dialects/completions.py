@@ -14,7 +14,7 @@ from triolet.server.common.errors import invalid
 from triolet.server.common.logprobs import Logprob
 from triolet.server.common.output import Chunk
 from triolet.server.engine.request import Inputs
-from triolet.server.text.prompts import Prompt, Text
+from triolet.server.text.prompts import Prompt, TextPrompt
 
 MAX_PROMPTS = 2048
 
@@ -57,7 +57,9 @@ class Completions(OpenAiDialect):
         prompts = _prompts(fields.prompt, fields.add_special_tokens)
         self._echoed: list[str | None] | None = None
         if fields.echo:
-            self._echoed = [prompt.text if isinstance(prompt, Text) else None for prompt in prompts]
+            self._echoed = [
+                prompt.text if isinstance(prompt, TextPrompt) else None for prompt in prompts
+            ]
             self.echoed_bytes = sum([len(text or "") for text in self._echoed])
         self._top = fields.logprobs
         self._offsets: dict[int, _Offsets] = {}
@@ -139,4 +141,4 @@ def _prompts(given: str | list[Any], add_special_tokens: bool) -> Sequence[Promp
         # The engine would take a list of objects for chat messages.
         if not isinstance(prompt, str | list) or (prompt and isinstance(prompt[0], dict)):
             raise invalid("prompt", "must be text, token ids, or a list of either")
-    return [Text(p, add_special_tokens) if isinstance(p, str) else p for p in prompts]
+    return [TextPrompt(p, add_special_tokens) if isinstance(p, str) else p for p in prompts]

@@ -9,15 +9,15 @@ import attrs
 from triolet.server.api.dialects.base import Dialect, new_id
 from triolet.server.api.dialects.fields import JsonObject
 from triolet.server.common.output import Chunk
-from triolet.server.engine.core import Core
+from triolet.server.engine.core import EngineCore
 
-Kind = Literal["reasoning", "text", "call"]
+BlockKind = Literal["reasoning", "text", "call"]
 
 
 @attrs.define
-class Block:
+class ContentBlock:
     index: int
-    kind: Kind
+    kind: BlockKind
     id: str  # random, with no prefix
     name: str = ""
     pieces: list[str] = attrs.Factory(list)
@@ -32,18 +32,18 @@ class BlockDialect(Dialect):
 
     last: Chunk
 
-    def __init__(self, core: Core, request_id: str) -> None:
+    def __init__(self, core: EngineCore, request_id: str) -> None:
         super().__init__(core, request_id)
-        self.blocks: list[Block] = []
+        self.blocks: list[ContentBlock] = []
 
     @abstractmethod
-    def _opened(self, block: Block) -> str: ...
+    def _opened(self, block: ContentBlock) -> str: ...
 
     @abstractmethod
-    def _grew(self, block: Block, piece: str) -> str: ...
+    def _grew(self, block: ContentBlock, piece: str) -> str: ...
 
     @abstractmethod
-    def _closed(self, block: Block) -> str: ...
+    def _closed(self, block: ContentBlock) -> str: ...
 
     @abstractmethod
     def _finished(self) -> JsonObject:
@@ -65,7 +65,7 @@ class BlockDialect(Dialect):
             list(self._absorb(chunk))
         return self._finished()
 
-    def _absorb(self, chunk: Chunk) -> Iterator[tuple[Block, str, bool]]:
+    def _absorb(self, chunk: Chunk) -> Iterator[tuple[ContentBlock, str, bool]]:
         self.last = chunk
         if chunk.reasoning:
             yield self._add("reasoning", chunk.reasoning)
@@ -76,8 +76,8 @@ class BlockDialect(Dialect):
         if chunk.finish_reason and not self.blocks:
             yield self._add("text", "")  # clients read the first block without looking
 
-    def _add(self, kind: Kind, piece: str, name: str = "") -> tuple[Block, str, bool]:
+    def _add(self, kind: BlockKind, piece: str, name: str = "") -> tuple[ContentBlock, str, bool]:
         if is_new := bool(name) or not self.blocks or self.blocks[-1].kind != kind:
-            self.blocks.append(Block(len(self.blocks), kind, new_id(""), name))
+            self.blocks.append(ContentBlock(len(self.blocks), kind, new_id(""), name))
         self.blocks[-1].pieces.append(piece)
         return self.blocks[-1], piece, is_new

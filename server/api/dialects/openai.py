@@ -9,13 +9,13 @@ import attrs
 
 from triolet.server.api.dialects.base import Dialect
 from triolet.server.api.dialects.fields import JsonObject, Refused, read
-from triolet.server.api.encoding import Items, Text, json_pieces, to_json
-from triolet.server.api.failures import Failure
+from triolet.server.api.encoding import Items, LazyText, json_pieces, to_json
+from triolet.server.api.errors import ApiError
 from triolet.server.common.errors import invalid
 from triolet.server.common.logprobs import Logprob
 from triolet.server.common.output import Chunk, Usage, fold
 from triolet.server.common.sampling import Sampling
-from triolet.server.engine.core import Core
+from triolet.server.engine.core import EngineCore
 from triolet.server.engine.request import Inputs
 from triolet.server.text.prompts import Prompt
 
@@ -118,7 +118,7 @@ class OpenAiDialect(Dialect):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, core: Core, request_id: str) -> None:
+    def __init__(self, core: EngineCore, request_id: str) -> None:
         super().__init__(core, request_id)
         self._usages: dict[int, Usage] = {}
 
@@ -183,7 +183,7 @@ class OpenAiDialect(Dialect):
     def _top_level_fields(self, chunk: Chunk) -> JsonObject:
         return {}
 
-    def frames(self, index: int, chunk: Chunk) -> Text:
+    def frames(self, index: int, chunk: Chunk) -> LazyText:
         first = index not in self._usages
         self._usages[index] = chunk.usage
         tail = self._tail
@@ -208,7 +208,7 @@ class OpenAiDialect(Dialect):
         usage = _usage([usage for _, usage in sorted(self._usages.items())], self.request.n)
         return f'{self._head},"choices":[],"usage":{to_json(usage)}}}\n\ndata: [DONE]\n\n'
 
-    def error_frames(self, failure: Failure) -> str:
+    def error_frames(self, failure: ApiError) -> str:
         # No [DONE]: a client that ignores the error must still see a stream that was cut short.
         return f"data: {to_json(self.error_body(failure))}\n\n"
 

@@ -8,12 +8,12 @@ import attrs
 
 from triolet.server.api.dialects.base import named_event
 from triolet.server.api.dialects.chat import thinking_kwargs
-from triolet.server.api.dialects.content_blocks import Block, BlockDialect
+from triolet.server.api.dialects.content_blocks import BlockDialect, ContentBlock
 from triolet.server.api.dialects.fields import JsonObject, Refused, read, unsupported
 from triolet.server.api.dialects.openai import SamplingFields, read_format, sampling_of
 from triolet.server.api.dialects.responses_input import conversation, qualified
-from triolet.server.api.encoding import Text, encode_once, json_pieces
-from triolet.server.api.failures import Failure
+from triolet.server.api.encoding import LazyText, encode_once, json_pieces
+from triolet.server.api.errors import ApiError
 from triolet.server.common.errors import invalid
 from triolet.server.engine.request import Inputs
 from triolet.server.text.chat import Chat
@@ -164,7 +164,7 @@ class Responses(BlockDialect):
         unset: JsonObject = {"output": [], "error": None, "incomplete_details": None, "usage": None}
         return head | {"model": self.core.name, "store": False} | self._settings | unset | fields
 
-    def _item(self, block: Block, done: bool) -> JsonObject:
+    def _item(self, block: ContentBlock, done: bool) -> JsonObject:
         is_cut = block is self.blocks[-1] and self.last.finish_reason == "length"
         status = "in_progress" if not done else "incomplete" if is_cut else "completed"
         item: JsonObject = {"id": _PREFIXES[block.kind] + block.id, "status": status}
@@ -177,12 +177,12 @@ class Responses(BlockDialect):
             return item | {"type": "message", "role": "assistant"}
         return item | {"type": "reasoning", "summary": []}
 
-    def opening(self) -> Text:
+    def opening(self) -> LazyText:
         response = self._response("in_progress")
         kinds = ("response.created", "response.in_progress")
         return itertools.chain(*[self._response_event(kind, response) for kind in kinds])
 
-    def _opened(self, block: Block) -> str:
+    def _opened(self, block: ContentBlock) -> str:
         item = self._item(block, done=False)
         frames = self._event("response.output_item.added", output_index=block.index, item=item)
         if block.kind == "call":
@@ -190,11 +190,11 @@ class Responses(BlockDialect):
         part = _part(block, "")
         return frames + self._event("response.content_part.added", **_place(block), part=part)
 
-    def _grew(self, block: Block, piece: str) -> str:
+    def _grew(self, block: ContentBlock, piece: str) -> str:
         extra: JsonObject = {"logprobs": []} if block.kind == "text" else {}
         return self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=piece, **extra)
 
-    def _closed(self, block: Block) -> str:
+    def _closed(self, block: ContentBlock) -> str:
         item, place = self._item(block, done=True), _place(block)
         done = f"{_EVENTS[block.kind]}.done"
         if block.kind == "call":
@@ -208,11 +208,11 @@ class Responses(BlockDialect):
             "response.output_item.done", output_index=block.index, item=item
         )
 
-    def closing(self) -> Text:
+    def closing(self) -> LazyText:
         response = self._finished()
         return self._response_event(f"response.{response['status']}", response)
 
-    def error_frames(self, failure: Failure) -> Text:
+    def error_frames(self, failure: ApiError) -> LazyText:
         # The SDK raises at the first of these; agents wait for a terminal event.
         error = self.error_body(failure)["error"]
         flat = {"code": failure.code, "message": failure.message, "param": failure.param}
@@ -241,12 +241,12 @@ class Responses(BlockDialect):
         )
 
 
-def _place(block: Block) -> JsonObject:
+def _place(block: ContentBlock) -> JsonObject:
     place: JsonObject = {"item_id": _PREFIXES[block.kind] + block.id, "output_index": block.index}
     return place if block.kind == "call" else place | {"content_index": 0}
 
 
-def _part(block: Block, text: str) -> JsonObject:
+def _part(block: ContentBlock, text: str) -> JsonObject:
     if block.kind == "text":
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
     return {"type": "reasoning_text", "text": text}

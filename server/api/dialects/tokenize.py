@@ -7,8 +7,8 @@ from triolet.server.api.dialects.chat import TEMPLATE_REFUSED, TemplateFields, c
 from triolet.server.api.dialects.fields import JsonObject, read
 from triolet.server.api.encoding import Items
 from triolet.server.common.errors import invalid
-from triolet.server.engine.core import Core
-from triolet.server.text.prompts import Prompt, Text, check_ids
+from triolet.server.engine.core import EngineCore
+from triolet.server.text.prompts import Prompt, TextPrompt, check_ids
 
 MAX_CHARACTERS = 2**21  # and as many tokens, unless the context could hold more
 
@@ -28,7 +28,7 @@ class DetokenizeBody:
     tokens: list[int]
 
 
-def count(core: Core, prompt: Prompt) -> tuple[int, ...]:
+def count(core: EngineCore, prompt: Prompt) -> tuple[int, ...]:
     """The ids of a prompt that may be longer than the context: callers ask in order to find out."""
     return core.encoder.tokenize(prompt, core.bridge.capacity.max_model_len, MAX_CHARACTERS).tokens
 
@@ -44,7 +44,7 @@ class Tokenize(Query):
         if fields.messages is not None and fields.prompt is None:
             tokens = count(self.core, chat_of(fields.messages, fields))
         elif fields.prompt is not None and fields.messages is None:
-            tokens = count(self.core, Text(fields.prompt, fields.add_special_tokens))
+            tokens = count(self.core, TextPrompt(fields.prompt, fields.add_special_tokens))
         else:
             raise invalid("prompt", "or messages is required, but not both")
         backend = self.core.encoder.need_backend("prompt")

@@ -12,9 +12,9 @@ from tokenizers import Tokenizer
 
 from triolet.server.text.grammar.process import (
     GrammarProcess,
+    GrammarRefused,
     Lost,
     OutOfTime,
-    Refused,
     open_first_process,
 )
 
@@ -42,7 +42,7 @@ class _Index:
 
 
 class GrammarCompiler:
-    """Its methods raise `Refused` for a grammar's fault, and `OSError` for the machine's."""
+    """Its methods raise `GrammarRefused` for a grammar's fault, and `OSError` for the machine's."""
 
     def __init__(
         self,
@@ -103,7 +103,7 @@ class GrammarCompiler:
             async with self._slow:
                 return await self._try(grammar, MOST_SECONDS, slow=True)
         except OutOfTime:
-            raise Refused(f"it takes more than {MOST_SECONDS:g} s to compile") from None
+            raise GrammarRefused(f"it takes more than {MOST_SECONDS:g} s to compile") from None
 
     async def _try(self, grammar: str, seconds: float, *, slow: bool) -> _Compiled:
         index = (await self._indexed()).process
@@ -128,7 +128,7 @@ class GrammarCompiler:
 
     async def _indexed(self) -> _Index:
         if self._tokenizer is None or not self._end_tokens:
-            raise Refused("this model has no tokenizer, or no end token")
+            raise GrammarRefused("this model has no tokenizer, or no end token")
         if self._nursery.cancel_scope.cancel_called:
             raise Lost("the engine has closed")
         if (index := self._index) is None:
@@ -151,7 +151,7 @@ class GrammarCompiler:
         except OSError as error:
             index.error = Lost(str(error))
         except Exception as error:  # it must not reach the engine's nursery
-            index.error = Refused(f"the vocabulary cannot be indexed: {error}")
+            index.error = GrammarRefused(f"the vocabulary cannot be indexed: {error}")
         finally:
             self._index = index.process = None
             index.ready.set()

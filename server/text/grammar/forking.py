@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn
 
-from triolet.server.text.grammar.frames import Kind, frame
+from triolet.server.text.grammar.frames import FrameKind, frame
 
 
 def serve_forks(control: socket.socket, run: Callable[[socket.socket], None]) -> None:
@@ -34,7 +34,7 @@ def serve_forks(control: socket.socket, run: Callable[[socket.socket], None]) ->
                 with suppress(KeyError):
                     poller.unregister(children[ended[0]])
                 status = b"%d" % os.waitstatus_to_exitcode(ended[1])
-                _say_last(children.pop(ended[0]), frame(Kind.DIED, status))
+                _say_last(children.pop(ended[0]), frame(FrameKind.DIED, status))
         if control.fileno() not in ready:
             continue
         data, descriptors, _, _ = socket.recv_fds(control, 1, 1)

@@ -14,14 +14,14 @@ from typing import Any
 
 import trio
 
-from triolet.server.text.grammar.frames import HEADER, Kind, frame
+from triolet.server.text.grammar.frames import HEADER, FrameKind, frame
 
 
-class Refused(Exception):
+class GrammarRefused(Exception):
     """The grammar is at fault. The message completes a sentence about it."""
 
 
-class OutOfTime(Refused):
+class OutOfTime(GrammarRefused):
     pass
 
 
@@ -68,7 +68,7 @@ class GrammarProcess:
 
     async def send(self, message: bytes) -> None:
         """`message` is JSON."""
-        rest = memoryview(frame(Kind.JSON, message))
+        rest = memoryview(frame(FrameKind.JSON, message))
         with suppress(ConnectionError):  # `receive` says why
             while rest:
                 rest = rest[await self._socket.send(rest) :]
@@ -77,13 +77,13 @@ class GrammarProcess:
         """A JSON value, or the bytes of masks."""
         kind, size = HEADER.unpack(await self._read(HEADER.size))
         payload = await self._read(size)
-        if kind == Kind.REFUSED:
-            raise Refused(payload.decode(errors="replace"))
-        if kind == Kind.DIED and int(payload) == -signal.SIGPROF:
+        if kind == FrameKind.REFUSED:
+            raise GrammarRefused(payload.decode(errors="replace"))
+        if kind == FrameKind.DIED and int(payload) == -signal.SIGPROF:
             raise OutOfTime("it needs too much time")
-        if kind == Kind.DIED:
-            raise Refused("it nests too deeply, or needs too much memory")
-        return payload if kind == Kind.MASKS else json.loads(payload)
+        if kind == FrameKind.DIED:
+            raise GrammarRefused("it nests too deeply, or needs too much memory")
+        return payload if kind == FrameKind.MASKS else json.loads(payload)
 
     async def _read(self, size: int) -> bytes:
         while len(self._received) < size:

@@ -16,7 +16,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from triolet.server.text.grammar.forking import serve_forks
-from triolet.server.text.grammar.frames import HEADER, Kind, frame
+from triolet.server.text.grammar.frames import HEADER, FrameKind, frame
 
 MAX_MEMORY = 2**30  # beyond the vocabulary's index
 SLOW_MASK_SECONDS = 0.02
@@ -66,7 +66,7 @@ def compute_masks(compiled: LLMatcher, engine: socket.socket) -> None:
                 if sequence_id not in matchers:
                     matchers[sequence_id] = compiled.deep_copy()
                 masks = _masks(matchers[sequence_id], tokens, drafts)
-            engine.sendall(frame(Kind.MASKS, b"".join(masks)))
+            engine.sendall(frame(FrameKind.MASKS, b"".join(masks)))
             if not is_slow and (is_slow := time.process_time() - began > SLOW_MASK_SECONDS):
                 os.nice(NICENESS)
 
@@ -124,7 +124,7 @@ def _reporting(run: Callable[[socket.socket], None]) -> Callable[[socket.socket]
             message = " ".join(str(error)[:4000].split())[:400] or type(error).__name__
             if message.startswith("NoExtensionBias"):
                 message = "no text can satisfy it"
-            engine.sendall(frame(Kind.REFUSED, message.encode(errors="replace")))
+            engine.sendall(frame(FrameKind.REFUSED, message.encode(errors="replace")))
 
     return report
 
@@ -135,7 +135,7 @@ def _receive(engine: socket.socket) -> Any:
 
 
 def _send(engine: socket.socket, value: Any) -> None:
-    engine.sendall(frame(Kind.JSON, json.dumps(value).encode()))
+    engine.sendall(frame(FrameKind.JSON, json.dumps(value).encode()))
 
 
 if __name__ == "__main__":

@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from triolet.server.common.json_limits import MAX_GRAMMAR_CHARACTERS
-from triolet.server.text.grammar.process import Refused
-from triolet.server.text.template import PLAIN, Layout, Thinking
-from triolet.server.text.tools import Calls, Tool
+from triolet.server.text.grammar.process import GrammarRefused
+from triolet.server.text.template import PLAIN, ReplyFormat, Thinking
+from triolet.server.text.tools import AllowedCalls, Tool
 
 # Enough for indented JSON. Left unbounded, a small model can write spaces until it is cut off.
 WHITESPACE = r" |\n[ \t]{0,16}"
@@ -45,11 +45,11 @@ def _answer(structure: Mapping[str, Any]) -> dict[str, Any]:
 class _Writer:
     """`token_of` gives the id of a marker that is a token which no text can match."""
 
-    def __init__(self, layout: Layout, token_of: Callable[[str], int | None]) -> None:
+    def __init__(self, reply_format: ReplyFormat, token_of: Callable[[str], int | None]) -> None:
         self.rules: list[str] = []
         self.parts: list[dict[str, Any]] = []
         self._size = 0
-        self._layout = layout
+        self._reply_format = reply_format
         self._token_of = token_of
 
     def part(self, grammar: dict[str, Any]) -> str:
@@ -83,7 +83,7 @@ class _Writer:
             return f"({self._through(thinking.closer, before=opener)} /\\n{{1,2}}/?)?"
         return f"({opener} {self._through(thinking.closer)} /\\n{{1,2}}/?)?"
 
-    def calls(self, calls: Calls, answer: str | None) -> str:
+    def calls(self, calls: AllowedCalls, answer: str | None) -> str:
         format = calls.format
         self.rules.append(f"call: {' | '.join(self._call(calls, tool) for tool in calls.tools)}")
         opener = self._marker(format.opener)
@@ -101,7 +101,7 @@ class _Writer:
         if answer is not None:
             return f"({answer} | {opener} {rest})"
         also = ""
-        if (thinking := self._layout.thinking) is not None and not thinking.begun:
+        if (thinking := self._reply_format.thinking) is not None and not thinking.begun:
             also = f" & ~(/\\s*/ {_literal(thinking.opener)} {_ANY})"
         if format.bare:
             start = f'/\\s*/ ("{{" | {_literal(format.opener)})'
@@ -109,7 +109,7 @@ class _Writer:
         text, lead = self._without(format.opener, also), self._through(format.opener, also=also)
         return f"({text}? | {lead} {rest})"
 
-    def _call(self, calls: Calls, tool: Tool) -> str:
+    def _call(self, calls: AllowedCalls, tool: Tool) -> str:
         format = calls.format
         schema = tool.schema if tool.strict or calls.required else '{"type": "object"}'
         self._size += len(schema)
@@ -124,17 +124,19 @@ class _Writer:
 
 
 def write_grammar(
-    structure: Mapping[str, Any] | None, layout: Layout, token_of: Callable[[str], int | None]
+    structure: Mapping[str, Any] | None,
+    reply_format: ReplyFormat,
+    token_of: Callable[[str], int | None],
 ) -> str:
     """A JSON array of llguidance's grammars, of which the first is the whole reply's."""
-    if structure is not None and layout == PLAIN:
+    if structure is not None and reply_format == PLAIN:
         parts = [_answer(structure)]
     else:
-        writer = _Writer(layout, token_of)
+        writer = _Writer(reply_format, token_of)
         body = None if structure is None else writer.part(_answer(structure))
-        if layout.calls is not None:
-            body = writer.calls(layout.calls, body)
-        thought = "" if layout.thinking is None else writer.thought(layout.thinking)
+        if reply_format.calls is not None:
+            body = writer.calls(reply_format.calls, body)
+        thought = "" if reply_format.thinking is None else writer.thought(reply_format.thinking)
         lark = "\n".join([f"start: {thought} {body}", *writer.rules])
         parts = [{"lark_grammar": lark}, *writer.parts]
     _check_size(len(grammar := json.dumps(parts)))
@@ -143,4 +145,4 @@ def write_grammar(
 
 def _check_size(characters: int) -> None:
     if characters > MAX_GRAMMAR_CHARACTERS:
-        raise Refused(f"the grammar has more than {MAX_GRAMMAR_CHARACTERS} characters")
+        raise GrammarRefused(f"the grammar has more than {MAX_GRAMMAR_CHARACTERS} characters")

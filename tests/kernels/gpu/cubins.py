@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction
 
 from triolet.kernels.gpu.backend import TritonKernels
-from triolet.kernels.interface import Attention, Layout, Norm, Quantized, Routing
+from triolet.kernels.interface import Attention, BatchLayout, Norm, Quantized, Routing
 
 META = torch.device("meta")
 TYPE_NAMES = {
@@ -56,7 +56,7 @@ def run_attention(kernels, heads, kv_heads, size):
         qkv = empty(rows, (heads + 2 * kv_heads) * size, dtype=kernels.dtype)
         names = ("positions", "slots", "table_starts", "tables", "span_starts")
         indices = dict.fromkeys(names, empty(rows + 1, dtype=torch.int32))
-        layout = Layout(**indices, decoding=decoding, max_length=32768)
+        layout = BatchLayout(**indices, decoding=decoding, max_length=32768)
         kernels.rotate_and_store(qkv, attention, layout, cache)
         kernels.attend(
             empty(rows, heads * size, dtype=kernels.dtype), qkv, attention, layout, cache

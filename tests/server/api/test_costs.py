@@ -101,7 +101,7 @@ def test_stop_strings_take_constant_work_for_each_character():
 
 async def test_a_long_message_is_refused_before_it_is_searched_for_control_tokens(monkeypatch):
     async with open_fake_server() as server:
-        monkeypatch.setattr(control_tokens.Controls, "hide", None)
+        monkeypatch.setattr(control_tokens.ControlTokens, "hide", None)
         answer = await server.post(CHAT, {"messages": say("<|" * (MIB // 2))})
         assert answer.error["code"] == "context_length_exceeded"
 

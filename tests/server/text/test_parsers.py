@@ -15,8 +15,8 @@ from triolet.server.common.output import Chunk, Usage, join
 from triolet.server.text import control_tokens
 from triolet.server.text.detokenizer import Detokenizer
 from triolet.server.text.reply_parser import ReplyParser
-from triolet.server.text.template import Layout, Thinking
-from triolet.server.text.tools import FORMATS, Calls, Tool
+from triolet.server.text.template import ReplyFormat, Thinking
+from triolet.server.text.tools import FORMATS, AllowedCalls, Tool
 from triolet.server.text.vocabulary import Vocabulary
 
 STRINGS = st.lists(st.sampled_from([*'a"\\\n[{,:é🙂', "\ud83d", "\ude42", "x" * 30])).map("".join)
@@ -115,7 +115,10 @@ def test_the_trie_of_control_tokens_finds_the_longest(words, text):
 
 @given(st.lists(st.sampled_from(["<|im_end|>", "<|im_start|>", "<|im_", "a"])), st.integers(1, 15))
 def test_a_control_token_is_hidden_wherever_the_search_is_cut(parts, size):
-    hider, text = control_tokens.Controls(byte_tokenizer().backend_tokenizer, ""), "".join(parts)
+    hider, text = (
+        control_tokens.ControlTokens(byte_tokenizer().backend_tokenizer, ""),
+        "".join(parts),
+    )
     whole = hider.hide(text)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(control_tokens, "_SLICE", size)
@@ -132,8 +135,8 @@ REPLY_PARTS = [
 
 
 def read_reply(pieces, format, structured):
-    calls = Calls(format, (Tool("f", "{}", False),), False, True, False)
-    parser = ReplyParser(Layout(Thinking("<think>", "</think>", False), calls), structured)
+    calls = AllowedCalls(format, (Tool("f", "{}", False),), False, True, False)
+    parser = ReplyParser(ReplyFormat(Thinking("<think>", "</think>", False), calls), structured)
     chunks = []
     for index, piece in enumerate([*pieces, ""]):
         parser.feed(piece, last=index == len(pieces))

@@ -6,19 +6,19 @@ from contextlib import contextmanager
 
 import trio
 
-from triolet.server.api.failures import Failure, overloaded, shutting_down
+from triolet.server.api.errors import ApiError, overloaded, shutting_down
 from triolet.server.api.metrics import Metrics
 from triolet.server.api.options import ApiOptions
-from triolet.server.engine.core import Core
+from triolet.server.engine.core import EngineCore
 
 MAX_PENDING_BYTES = 512 * 2**20  # of all the bodies that are arriving or waiting to be read
 REQUEST_OVERHEAD_BYTES = 32 * 2**10  # so that empty bodies are bounded too
 
-Abort = Callable[[Failure], None]
+Abort = Callable[[ApiError], None]
 
 
-class Service:
-    def __init__(self, core: Core, options: ApiOptions) -> None:
+class ServerState:
+    def __init__(self, core: EngineCore, options: ApiOptions) -> None:
         self.core = core
         self.options = options
         self.metrics = Metrics(core, options.metric_prefix)

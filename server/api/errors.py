@@ -1,4 +1,4 @@
-"""Every way in which a request can fail, before any dialect has worded it."""
+"""Every way in which a request can fail, before any dialect has serialized it."""
 
 import logging
 import traceback
@@ -19,7 +19,7 @@ Cause = Literal[
 ]
 
 
-class Failure(Exception):
+class ApiError(Exception):
     def __init__(
         self,
         status: int,
@@ -37,35 +37,35 @@ class Failure(Exception):
         self.cause = cause
 
 
-def overloaded(message: str) -> Failure:
-    return Failure(503, message, code="overloaded", cause="overloaded")
+def overloaded(message: str) -> ApiError:
+    return ApiError(503, message, code="overloaded", cause="overloaded")
 
 
-def shutting_down() -> Failure:
-    return Failure(503, "The server is shutting down.", code="shutting_down", cause="shutdown")
+def shutting_down() -> ApiError:
+    return ApiError(503, "The server is shutting down.", code="shutting_down", cause="shutdown")
 
 
-def failure_of(error: Exception) -> Failure:
+def api_error_of(error: Exception) -> ApiError:
     match error:
-        case Failure():
+        case ApiError():
             # A copy: a traceback would keep the request's body alive for as long as its record.
-            return Failure(
+            return ApiError(
                 error.status, error.message, param=error.param, code=error.code, cause=error.cause
             )
         case RequestError():
-            return Failure(400, str(error), param=error.param, code=error.code)
+            return ApiError(400, str(error), param=error.param, code=error.code)
         case OverloadedError():
             return overloaded(str(error))
         case EngineError():
-            return Failure(503, str(error), code="engine_failed", cause="error")
+            return ApiError(503, str(error), code="engine_failed", cause="error")
         case GrammarError():
-            return Failure(400, str(error), code="grammar_failed")
+            return ApiError(400, str(error), code="grammar_failed")
         case GenerationError():
-            return Failure(500, str(error), code="generation_failed", cause="error")
+            return ApiError(500, str(error), code="generation_failed", cause="error")
         case ExceptionGroup():
-            return failure_of(error.exceptions[0])
+            return api_error_of(error.exceptions[0])
     # Frames only: an exception's message may quote a prompt, or forge a log line with one.
     frames = "".join(traceback.format_tb(error.__traceback__))
     logger.error("Unexpected %s in\n%s", type(error).__name__, frames.rstrip())
     message = f"The server failed with {type(error).__name__}; its log says where."
-    return Failure(500, message, code="internal_error", cause="error")
+    return ApiError(500, message, code="internal_error", cause="error")
