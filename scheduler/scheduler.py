@@ -3,6 +3,7 @@
 import math
 from collections import Counter, abc
 
+from triolet.arithmetic import ceil_div
 from triolet.scheduler.batch import (
     FAILED,
     PLACEHOLDER,
@@ -182,7 +183,7 @@ class Scheduler:
         if len(self.running) >= self.limits.max_num_seqs:
             return False
         size = self.limits.block_size
-        owed = sum([max(0, -(-s.known // size) - len(s.blocks)) for s in self.running.values()])
+        owed = sum([max(0, ceil_div(s.known, size) - len(s.blocks)) for s in self.running.values()])
         in_use = sum(self.pool.holders(block) > 0 for block in self._cached_blocks(sequence))
         return self._blocks_for(sequence.known) - in_use + owed <= self.pool.free
 
@@ -338,7 +339,7 @@ class Scheduler:
                 continue  # or it might wait again, for the masks of new guesses
             room = (len(sequence.blocks) + self.pool.free) * self.limits.block_size - span.end
             each = self._cost(span.end, 2) - self._cost(span.end, 1)
-            share = int(min(-(-spare // (len(plan.spans) - index)), left.cost / each))
+            share = int(min(ceil_div(spare, len(plan.spans) - index), left.cost / each))
             limit = min(share, room, sequence.max_length - span.end - 1)
             if limit <= 0 or not (drafts := sequence.drafter.propose(sequence.tokens, limit)):
                 continue
@@ -412,7 +413,7 @@ class Scheduler:
         sequence.computed = computed
 
     def _blocks_for(self, tokens: int) -> int:
-        return -(-tokens // self.limits.block_size)
+        return ceil_div(tokens, self.limits.block_size)
 
     def _cost(self, start: int, rows: int) -> float:
         return cost_of(start, rows, self.limits.attention_cost)

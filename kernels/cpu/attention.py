@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from triolet.arithmetic import ceil_div, round_up
 from triolet.kernels.cpu import simd
 from triolet.kernels.cpu.attention_tiles import score_tile, value_tile
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
@@ -27,8 +28,8 @@ assert BLOCK_SIZE == LANES  # a block's scores are one vector
 TALLEST = TARGET.float_rows
 NO_WINDOW = 1 << 30
 
-# The arguments that both operations begin with.
-QKV, HEADS, KV_HEADS, HEAD_SIZE, DEPTH, CACHE, HEAD_BYTES, POSITIONS, OWN = range(9)
+# The arguments that both operations begin with, and how many they are.
+QKV, HEADS, KV_HEADS, HEAD_SIZE, DEPTH, CACHE, HEAD_BYTES, POSITIONS, COMMON = range(9)
 
 
 @attrs.frozen
@@ -39,7 +40,7 @@ class Cache:
 
 
 def new_cache(blocks: int, attention: Attention, dtype: torch.dtype) -> Cache:
-    form, depth = FORM_OF[dtype], -(-attention.head_size // PANEL) * PANEL
+    form, depth = FORM_OF[dtype], round_up(attention.head_size, PANEL)
     block_bytes = 2 * depth * BLOCK_SIZE * ELEMENT_BYTES[form]
     data = allocate(attention.kv_heads * blocks * block_bytes)
     return Cache(form, depth, data.view(attention.kv_heads, blocks, block_bytes))
@@ -70,7 +71,7 @@ def rotate_and_store(
         *((query_norm.weight, float(query_norm.eps)) if query_norm else (None, 0)),
         *((key_norm.weight, float(key_norm.eps)) if key_norm else (None, 0)),
     )
-    tasks = -(-qkv.shape[0] // BLOCK_SIZE)
+    tasks = ceil_div(qkv.shape[0], BLOCK_SIZE)
     arguments = (*_common(qkv, attention, layout, cache), *own)
     return Operation(compiled(_rotate_and_store, cache.form), tasks, arguments, 4 * cache.depth)
 
@@ -87,6 +88,8 @@ def _rotate(head: Pointer, angles: Pointer, half: int) -> None:
 
 
 def _rotate_and_store(form: int) -> Task:
+    SLOTS, ROWS, ROTARY, ROTARY_WIDTH = range(COMMON, COMMON + 4)
+    QUERY_NORM, QUERY_EPS, KEY_NORM, KEY_EPS = range(COMMON + 4, COMMON + 8)
     element, size = np.uint16 if form == FLOAT16 else np.float32, ELEMENT_BYTES[form]
 
     def task(args: Pointer, index: int, scratch: int) -> None:
@@ -96,17 +99,19 @@ def _rotate_and_store(form: int) -> Task:
             args[HEAD_SIZE],
             args[DEPTH],
         )
-        rotary, width = args[OWN + 2], args[OWN + 3]
+        rotary, width = args[ROTARY], args[ROTARY_WIDTH]
         converted = pointer(scratch, element)
         # Neighbouring rows write to the same lines of keys, so one thread takes a run of them.
-        for row in range(index * BLOCK_SIZE, min((index + 1) * BLOCK_SIZE, args[OWN + 1])):
+        for row in range(index * BLOCK_SIZE, min((index + 1) * BLOCK_SIZE, args[ROWS])):
             angles = row_of(rotary, pointer(args[POSITIONS], np.int32)[row], width)
             for head in range(heads + kv_heads):
-                values, norm = _head_of(args, row, head), OWN + (4 if head < heads else 6)
-                if args[norm]:
-                    normalise(values, values, head_size, args[norm], 0, as_float(args[norm + 1]))
+                values, is_query = _head_of(args, row, head), head < heads
+                weight = args[QUERY_NORM if is_query else KEY_NORM]
+                if weight:
+                    eps = as_float(args[QUERY_EPS if is_query else KEY_EPS])
+                    normalise(values, values, head_size, weight, 0, eps)
                 _rotate(values, angles, width // 2)
-            slot = pointer(args[OWN], np.int32)[row]
+            slot = pointer(args[SLOTS], np.int32)[row]
             start, place = slot // BLOCK_SIZE * 2 * depth * BLOCK_SIZE * size, slot % BLOCK_SIZE
             for head in range(kv_heads):
                 block = pointer(args[CACHE] + head * args[HEAD_BYTES] + start, element)
@@ -164,13 +169,17 @@ def _softmax(scores: Pointer, stride: int, blocks: int, low: int, high: int, cap
 
 
 def _attend(form: int) -> Task:
+    OUT, ROWS, TABLE_STARTS, TABLES, WINDOW, SCALE, SOFT_CAP = range(COMMON, COMMON + 7)
     size = ELEMENT_BYTES[form]
 
     def task(args: Pointer, index: int, scratch: int) -> None:
-        rows, window = args[OWN + 1], args[OWN + 4]
+        rows, window = args[ROWS], args[WINDOW]
         kv_head, row = index // rows, index % rows
         head_size, depth, group = args[HEAD_SIZE], args[DEPTH], args[HEADS] // args[KV_HEADS]
-        owners, position = pointer(args[OWN + 2], np.int32), pointer(args[POSITIONS], np.int32)[row]
+        owners, position = (
+            pointer(args[TABLE_STARTS], np.int32),
+            pointer(args[POSITIONS], np.int32)[row],
+        )
 
         # A run of one sequence's rows shares each load of K and V. The first row's task does it.
         longest = max(1, TALLEST // group)
@@ -181,7 +190,7 @@ def _attend(form: int) -> Task:
             run += 1
 
         skipped = max(0, position + 1 - window) // BLOCK_SIZE
-        table = shifted(pointer(args[OWN + 3], np.int32), owners[row] + skipped)
+        table = shifted(pointer(args[TABLES], np.int32), owners[row] + skipped)
         position -= skipped * BLOCK_SIZE
         blocks = (position + run + BLOCK_SIZE - 1) // BLOCK_SIZE
         keys, block_bytes = args[CACHE] + kv_head * args[HEAD_BYTES], 2 * depth * BLOCK_SIZE * size
@@ -196,7 +205,7 @@ def _attend(form: int) -> Task:
                 head = kv_head * group + (first + query) % group
                 source = _head_of(args, row + (first + query) // group, head)
                 for lane in range(0, head_size, LANES):
-                    scaled = load_before(source, lane, head_size, 0.0) * as_float(args[OWN + 5])
+                    scaled = load_before(source, lane, head_size, 0.0) * as_float(args[SCALE])
                     store(queries, lane * height + query * LANES, scaled)
             for block in range(0, blocks, 2):
                 score_tile(
@@ -212,7 +221,7 @@ def _attend(form: int) -> Task:
                 )
             for query in range(height):
                 end, own = position + (first + query) // group + 1, shifted(scores, query * LANES)
-                cap = as_float(args[OWN + 6])
+                cap = as_float(args[SOFT_CAP])
                 sums[query] = _softmax(own, height * LANES, blocks, max(0, end - window), end, cap)
             for lane in range(0, head_size, PANEL):
                 values = keys + (depth + lane) * BLOCK_SIZE * size
@@ -224,7 +233,7 @@ def _attend(form: int) -> Task:
                     for half in (0, LANES):
                         vector = load(mixed, query * PANEL + half) / sums[query]
                         store_before(
-                            row_of(args[OWN], place, head_size), lane + half, head_size, vector
+                            row_of(args[OUT], place, head_size), lane + half, head_size, vector
                         )
 
     return task

@@ -16,7 +16,10 @@ from triolet.kernels.cpu.cache import UNWRITABLE, KernelCache, warn_once
 
 Pointer: TypeAlias = Any
 Task: TypeAlias = Callable[[Pointer, int, int], None]
-"""`task(arguments, index, scratch)` does one independent piece of an operation."""
+"""`task(arguments, index, scratch)` does one independent piece of an operation.
+
+The arguments are an array of int64. Each kernel names its slots in capitals, in the order in which
+its `Operation` lists them."""
 
 F = TypeVar("F", bound=Callable[..., Any])
 

@@ -20,12 +20,13 @@ def embed(out: Tensor, table: Panels, tokens: Tensor, scale: float) -> Operation
 
 
 def _embed(form: int) -> Task:
+    OUT, INPUTS, TABLE, PANEL_BYTES, TOKENS, SCALE = range(6)
     group_bytes, code_bytes, run = GROUP_BYTES[INT8], CODE_BYTES[INT8], run_of(INT8)
 
     def task(args: Pointer, row: int, _: int) -> None:
-        inputs, token = args[1], pointer(args[4], np.int32)[row]
-        panel, column = args[2] + token // PANEL * args[3], token % PANEL
-        out, halves = row_of(args[0], row, inputs), pointer(panel, np.uint16)
+        inputs, token = args[INPUTS], pointer(args[TOKENS], np.int32)[row]
+        panel, column = args[TABLE] + token // PANEL * args[PANEL_BYTES], token % PANEL
+        out, halves = row_of(args[OUT], row, inputs), pointer(panel, np.uint16)
         for depth in range(inputs):
             if form == INT8:
                 group = panel + depth // GROUP * group_bytes
@@ -39,6 +40,6 @@ def _embed(form: int) -> Task:
                 value = half_to_float(halves[depth * PANEL + column])
             else:
                 value = pointer(panel, np.float32)[depth * PANEL + column]
-            out[depth] = value * as_float(args[5])
+            out[depth] = value * as_float(args[SCALE])
 
     return task

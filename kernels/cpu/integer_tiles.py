@@ -14,6 +14,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
+from triolet.arithmetic import ceil_div
 from triolet.kernels.cpu.native import F32, I8, I16, I32, I64, at, call, primitive
 from triolet.kernels.cpu.simd import LANES, emit_fma, spread
 from triolet.kernels.cpu.target import TARGET
@@ -164,7 +165,7 @@ def integer_tile(literal_form: Any, *_: Any) -> Any:
         def emit_tile(tile: Tile) -> None:
             tile.start(bias)
             with loop(b, groups) as index:
-                lookahead.lines_read(-(-GROUP_BYTES[form] // 64))
+                lookahead.lines_read(ceil_div(GROUP_BYTES[form], 64))
                 inputs = advanced(b, x, index, tile.rows * row_group_bytes(form))
                 _emit_group(tile, form, inputs, advanced(b, panel, index, GROUP_BYTES[form]))
             tile.finish(out, row_bytes)

@@ -7,6 +7,7 @@ parts are blocks that fit the cache; for experts, each is the rows of one expert
 import numpy as np
 from torch import Tensor
 
+from triolet.arithmetic import ceil_div
 from triolet.kernels.cpu import simd
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
 from triolet.kernels.cpu.float_tiles import float_tile
@@ -30,8 +31,8 @@ ROW_BLOCK_BYTES = 400_000  # of arranged rows, which should stay in L2 while the
 FEWEST_BLOCK_ROWS = 48  # below this, streaming the panels again costs more than L2 misses do
 STREAM_AHEAD = 4096  # bytes to prefetch ahead when a panel is read only once
 
-# The arguments that both operations begin with.
-ARRANGED, ROW_BYTES, ROWS, PARTS, TALLEST, EXPERTS, STARTS, PAIRS, OWN = range(9)
+# The arguments that both operations begin with, and how many they are.
+ARRANGED, ROW_BYTES, ROWS, PARTS, TALLEST, EXPERTS, STARTS, PAIRS, COMMON = range(9)
 
 
 def arranged_row_bytes(matrix: Panels) -> int:
@@ -47,12 +48,12 @@ def matmul(
     tallest = TARGET.integer_rows if is_integer else TARGET.float_rows
     experts, panels, panel_bytes = matrix.data.shape
     if routing is None:
-        parts = -(-rows // max(FEWEST_BLOCK_ROWS, ROW_BLOCK_BYTES // row_bytes))
-        longest, starts, pairs = -(-rows // parts), None, None
+        parts = ceil_div(rows, max(FEWEST_BLOCK_ROWS, ROW_BLOCK_BYTES // row_bytes))
+        longest, starts, pairs = ceil_div(rows, parts), None, None
     else:
         parts, longest = min(experts, rows), routing.experts.shape[0]
         starts, pairs = routing.starts, routing.pairs
-    tiles = -(-longest // tallest)
+    tiles = ceil_div(longest, tallest)
     common = (arranged, row_bytes, rows, parts, tallest, experts, starts, pairs)
     source = (tiles, x, matrix.inputs, rows // x.shape[0], matrix.order, code_offset(matrix.form))
     source_width = x.shape[1]
@@ -112,28 +113,29 @@ def _quantize_row(codes: Pointer, stride: int, x: Pointer, inputs: int, offset: 
 
 
 def _arrange(form: int) -> Task:
+    TILES, X, INPUTS, PAIRS_PER_ROW, ORDER, CODE_OFFSET, X_WIDTH = range(COMMON, COMMON + 7)
     is_integer, group_bytes = form >= INT8, row_group_bytes(form)
     code, code_bytes = (np.int16, 2) if run_of(form) == 2 else (np.int8, 1)
 
     def task(args: Pointer, index: int, scratch: int) -> None:
-        expert, base, rows = _part(args, index // args[OWN])
-        tile, tiles = index % args[OWN], (rows + args[TALLEST] - 1) // args[TALLEST]
+        expert, base, rows = _part(args, index // args[TILES])
+        tile, tiles = index % args[TILES], (rows + args[TALLEST] - 1) // args[TALLEST]
         if tile >= tiles:
             return
         # Heights differ by one at most.
         first = base + rows * tile // tiles
         height = base + rows * (tile + 1) // tiles - first
-        target, inputs = args[ARRANGED] + first * args[ROW_BYTES], args[OWN + 2]
+        target, inputs = args[ARRANGED] + first * args[ROW_BYTES], args[INPUTS]
         for row in range(height):
-            x = row_of(args[OWN + 1], _pair_at(args, first + row) // args[OWN + 3], args[OWN + 6])
-            if args[OWN + 4]:
-                order = shifted(pointer(args[OWN + 4], np.int32), expert * inputs)
+            x = row_of(args[X], _pair_at(args, first + row) // args[PAIRS_PER_ROW], args[X_WIDTH])
+            if args[ORDER]:
+                order = shifted(pointer(args[ORDER], np.int32), expert * inputs)
                 for column in range(inputs):
                     pointer(scratch, np.float32)[column] = x[order[column]]
                 x = pointer(scratch, np.float32)
             if is_integer:
                 own = pointer(target + row * group_bytes, code)
-                _quantize_row(own, height * group_bytes // code_bytes, x, inputs, args[OWN + 5])
+                _quantize_row(own, height * group_bytes // code_bytes, x, inputs, args[CODE_OFFSET])
             else:
                 for start in range(0, args[ROW_BYTES] // 4, LANES):
                     vector = load_before(x, start, inputs, 0.0)
@@ -143,17 +145,24 @@ def _arrange(form: int) -> Task:
 
 
 def _multiply(form: int) -> Task:
+    OUT, OUTPUTS, WEIGHTS, PANELS = range(COMMON, COMMON + 4)
+    PANEL_BYTES, GROUPS, CHUNKS, BIAS, OUT_WIDTH = range(COMMON + 4, COMMON + 9)
     is_integer, one_pass = form >= INT8, TARGET.rows_in_one_pass
 
     def task(args: Pointer, index: int, scratch: int) -> None:
-        out, outputs, panels, panel_bytes = args[OWN], args[OWN + 1], args[OWN + 3], args[OWN + 4]
-        groups, chunks, width = args[OWN + 5], args[OWN + 6], args[OWN + 8]
+        out, outputs, panels, panel_bytes = (
+            args[OUT],
+            args[OUTPUTS],
+            args[PANELS],
+            args[PANEL_BYTES],
+        )
+        groups, chunks, width = args[GROUPS], args[CHUNKS], args[OUT_WIDTH]
         expert, base, rows = _part(args, index // panels)
         if rows == 0:
             return
         panel, tiles = index % panels, (rows + args[TALLEST] - 1) // args[TALLEST]
-        weights, column = args[OWN + 2] + (expert * panels + panel) * panel_bytes, panel * PANEL
-        bias = args[OWN + 7] + 4 * column
+        weights, column = args[WEIGHTS] + (expert * panels + panel) * panel_bytes, panel * PANEL
+        bias = args[BIAS] + 4 * column
         # The tiles share the fetching of the next panel, so that memory is busy all the time.
         passes = tiles * (1 if (rows + tiles - 1) // tiles <= one_pass else 2)
         pace = (63 + passes) // passes

@@ -6,6 +6,8 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from triolet.arithmetic import round_up
+
 HUGE_PAGE = 2 << 20
 ARENA_BYTES = 128 << 20
 
@@ -29,7 +31,7 @@ class Arena:
         self._left = torch.empty(0, dtype=torch.uint8)
 
     def take(self, size: int) -> Tensor:
-        padded = -(-size // 64) * 64
+        padded = round_up(size, 64)
         if padded > len(self._left):
             self._left = allocate(max(padded, ARENA_BYTES), huge=True)
         taken, self._left = self._left[:size], self._left[padded:]

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from triolet.arithmetic import ceil_div, round_up
 from triolet.kernels.cpu import tiles
 from triolet.kernels.cpu.float_tiles import FP8_GAIN, HEADER_BYTES, LINE_BYTES
 from triolet.kernels.cpu.integer_tiles import GROUP, GROUP_BYTES, INT8_OFFSET, run_of
@@ -42,14 +43,14 @@ def pack(weights: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Aren
     first = weights[0]
     stored = first.codes if isinstance(first, Quantized) else first
     form, (outputs, inputs) = FORM_OF[stored.dtype], stored.shape
-    group = -(-inputs // LANES) * LANES
+    group = round_up(inputs, LANES)
     if isinstance(first, Quantized) and first.rounds_inputs:
         form, group = tiles.INT8 if form == tiles.SCALED_INT8 else tiles.INT4, GROUP
     elif isinstance(first, Quantized) and first.group < inputs:
         group = first.group
-    groups = -(-inputs // group)
+    groups = ceil_div(inputs, group)
     group_bytes = GROUP_BYTES.get(form) or HEADER_BYTES[form] + group * LINE_BYTES[form]
-    shape = len(weights), -(-outputs // PANEL), groups * group_bytes
+    shape = len(weights), ceil_div(outputs, PANEL), groups * group_bytes
     data = arena.take(torch.Size(shape).numel()).view(shape)
     for weight, panels in zip(weights, data, strict=True):
         for start in range(0, outputs, SLAB):

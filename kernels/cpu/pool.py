@@ -18,6 +18,7 @@ import attrs
 import numpy as np
 from torch import Tensor
 
+from triolet.arithmetic import round_up
 from triolet.kernels.cpu import native
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
 from triolet.kernels.cpu.memory import allocate
@@ -181,7 +182,7 @@ class Pool:
 
     def run(self, program: Program) -> None:
         if program.scratch_bytes > self._scratch_bytes:
-            self._scratch_bytes = -(-program.scratch_bytes // 4096) * 4096
+            self._scratch_bytes = round_up(program.scratch_bytes, 4096)
             self._scratch = allocate(self._scratch_bytes * (len(self._workers) + 1))
             self._state[SCRATCH] = self._scratch.data_ptr()
             self._state[SCRATCH_BYTES] = self._scratch_bytes

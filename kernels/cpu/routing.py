@@ -22,10 +22,12 @@ def route(out: Routing, scores: Tensor, renormalise: bool) -> list[Operation]:
 
 
 def _choose() -> Task:
+    SCORES, EXPERTS, BEST, WEIGHTS, CHOSEN, RENORMALISE = range(6)
+
     def task(args: Pointer, row: int, scratch: int) -> None:
-        experts, chosen = args[1], args[4]
-        scores, weights = row_of(args[0], row, experts), row_of(args[3], row, chosen)
-        best = shifted(pointer(args[2], np.int32), row * chosen)
+        experts, chosen = args[EXPERTS], args[CHOSEN]
+        scores, weights = row_of(args[SCORES], row, experts), row_of(args[WEIGHTS], row, chosen)
+        best = shifted(pointer(args[BEST], np.int32), row * chosen)
         taken, shares = pointer(scratch, np.int32), pointer(scratch + 4 * experts, np.float32)
         for expert in range(experts):
             taken[expert] = 0
@@ -45,15 +47,17 @@ def _choose() -> Task:
         for rank in range(chosen):
             kept += shares[best[rank]]
         for rank in range(chosen):
-            weights[rank] = shares[best[rank]] / (kept if args[5] else simd.total(sums))
+            weights[rank] = shares[best[rank]] / (kept if args[RENORMALISE] else simd.total(sums))
 
     return task
 
 
 def _sort() -> Task:
+    EXPERT_OF, COUNT, PAIRS, STARTS, EXPERTS = range(5)
+
     def task(args: Pointer, _: int, __: int) -> None:
-        expert_of, count, experts = pointer(args[0], np.int32), args[1], args[4]
-        pairs, starts = pointer(args[2], np.int32), pointer(args[3], np.int32)
+        expert_of, count, experts = pointer(args[EXPERT_OF], np.int32), args[COUNT], args[EXPERTS]
+        pairs, starts = pointer(args[PAIRS], np.int32), pointer(args[STARTS], np.int32)
         for expert in range(experts + 1):
             starts[expert] = 0
         for pair in range(count):
@@ -74,13 +78,15 @@ def combine(out: Tensor, x: Tensor, routing: Routing) -> Operation:
 
 
 def _combine() -> Task:
+    OUT, X, WIDTH, WEIGHTS, CHOSEN = range(5)
+
     def task(args: Pointer, row: int, _: int) -> None:
-        width, weights, chosen = args[2], pointer(args[3], np.float32), args[4]
+        width, weights, chosen = args[WIDTH], pointer(args[WEIGHTS], np.float32), args[CHOSEN]
         for start in range(0, width, LANES):
             sums = simd.splat(0.0)
             for pair in range(row * chosen, (row + 1) * chosen):
-                vector = load_before(row_of(args[1], pair, width), start, width, 0.0)
+                vector = load_before(row_of(args[X], pair, width), start, width, 0.0)
                 sums = simd.fma(vector, weights[pair], sums)
-            store_before(row_of(args[0], row, width), start, width, sums)
+            store_before(row_of(args[OUT], row, width), start, width, sums)
 
     return task

@@ -49,16 +49,20 @@ def norm(out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None) -> Operati
 
 
 def _norm() -> Task:
+    OUT, X, WIDTH, RESIDUAL, WEIGHT, BIAS, EPS = range(7)
+
     def task(args: Pointer, row: int, _: int) -> None:
-        width = args[2]
-        x = row_of(args[1], row, width)
-        if args[3]:
-            residual = row_of(args[3], row, width)
+        width = args[WIDTH]
+        x = row_of(args[X], row, width)
+        if args[RESIDUAL]:
+            residual = row_of(args[RESIDUAL], row, width)
             for start in range(0, width, LANES):
                 both = load_before(residual, start, width, 0.0) + load_before(x, start, width, 0.0)
                 store_before(residual, start, width, both)
             x = residual
-        normalise(row_of(args[0], row, width), x, width, args[4], args[5], as_float(args[6]))
+        normalise(
+            row_of(args[OUT], row, width), x, width, args[WEIGHT], args[BIAS], as_float(args[EPS])
+        )
 
     return task
 
@@ -69,9 +73,11 @@ def activate(out: Tensor, x: Tensor, activation: Activation) -> Operation:
 
 
 def _activate() -> Task:
+    OUT, WIDTH, X, X_WIDTH, IS_SILU = range(5)
+
     def task(args: Pointer, row: int, _: int) -> None:
-        width, is_gated, is_silu = args[1], args[3] != args[1], args[4]
-        out, x = row_of(args[0], row, width), row_of(args[2], row, args[3])
+        width, is_gated, is_silu = args[WIDTH], args[X_WIDTH] != args[WIDTH], args[IS_SILU]
+        out, x = row_of(args[OUT], row, width), row_of(args[X], row, args[X_WIDTH])
         for start in range(0, width, LANES):
             value = load_before(x, start, width, 0.0)
             # Both are x * sigmoid(something), since 1 + tanh(u) = 2 sigmoid(2u).
@@ -91,11 +97,13 @@ def gather(out: Tensor, x: Tensor, rows: Tensor) -> Operation:
 
 
 def _gather() -> Task:
+    OUT, X, WIDTH, ROWS = range(4)
+
     def task(args: Pointer, row: int, _: int) -> None:
-        width = args[2]
+        width = args[WIDTH]
         out, x = (
-            row_of(args[0], row, width),
-            row_of(args[1], pointer(args[3], np.int32)[row], width),
+            row_of(args[OUT], row, width),
+            row_of(args[X], pointer(args[ROWS], np.int32)[row], width),
         )
         for start in range(0, width, LANES):
             store_before(out, start, width, load_before(x, start, width, 0.0))
@@ -108,11 +116,13 @@ def soft_cap(logits: Tensor, cap: float) -> Operation:
 
 
 def _soft_cap() -> Task:
+    LOGITS, WIDTH, CAP = range(3)
+
     def task(args: Pointer, row: int, _: int) -> None:
-        width = args[1]
-        logits = row_of(args[0], row, width)
+        width = args[WIDTH]
+        logits = row_of(args[LOGITS], row, width)
         for start in range(0, width, LANES):
-            capped = simd.soft_capped(load_before(logits, start, width, 0.0), as_float(args[2]))
+            capped = simd.soft_capped(load_before(logits, start, width, 0.0), as_float(args[CAP]))
             store_before(logits, start, width, capped)
 
     return task

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from triolet.arithmetic import round_up
 from triolet.kernels.interface import Quantized
 
 WIDEST_TILE = 128  # codes are padded to whole tiles of inputs
@@ -37,7 +38,7 @@ def pack(
         return DeviceMatrix(form="float", inputs=floats[0].shape[1], data=_stack(floats), bias=bias)
     parts = [weight for weight in weights if isinstance(weight, Quantized)]
     form, inputs = _FORM_OF[parts[0].codes.dtype], parts[0].codes.shape[1]
-    padded = -(-inputs // WIDEST_TILE) * WIDEST_TILE
+    padded = round_up(inputs, WIDEST_TILE)
 
     def codes_of(part: Quantized) -> Tensor:
         codes = pad(part.codes.to(device).view(torch.uint8), (0, padded - inputs))

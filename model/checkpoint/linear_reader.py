@@ -4,6 +4,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from triolet.arithmetic import ceil_div
 from triolet.kernels.interface import Quantized
 from triolet.model.checkpoint.tensors import FLOATS, TensorSource, unknown_tensor
 from triolet.model.errors import LoadError
@@ -77,8 +78,8 @@ class LinearReader:
         """Unsigned codes from int32 words, each of which holds a run along `axis`, lowest first."""
         run, wanted = 32 // bits, spans[axis]
         stored, where = list(shape), list(map(cut, spans))
-        stored[axis] = -(-shape[axis] // run)
-        where[axis] = slice(wanted.start // run, -(-wanted.stop // run))
+        stored[axis] = ceil_div(shape[axis], run)
+        where[axis] = slice(wanted.start // run, ceil_div(wanted.stop, run))
         words = self.source.read(name, tuple(stored), tuple(where), (torch.int32,))
         codes = words.movedim(axis, 1).contiguous().flatten().view(torch.uint8)
         if bits == 4:
@@ -91,7 +92,7 @@ class LinearReader:
     def _awq_or_gptq(self, part: WeightSlice, format: QuantizationFormat) -> Quantized:
         """Both store the transpose. AWQ packs along its outputs, and GPTQ along its inputs."""
         name, group = part.name, format.group or part.inputs
-        groups = -(-part.inputs // group), part.outputs
+        groups = ceil_div(part.inputs, group), part.outputs
         spans, axis = (part.columns, part.rows), int(format.method == "awq")
         codes = self._codes(f"{name}.qweight", (part.inputs, part.outputs), spans, axis)
         zeros = self._codes(f"{name}.qzeros", groups, (range(groups[0]), part.rows), 1)
@@ -103,7 +104,7 @@ class LinearReader:
         """compressed-tensors shifts signed codes by half their range, and packs along inputs."""
         name, shape = f"{part.name}.weight_packed", (part.outputs, part.inputs)
         self.source.unread.discard(f"{part.name}.weight_shape")
-        bits = 8 if self.source.shape_of(name) == (part.outputs, -(-part.inputs // 4)) else 4
+        bits = 8 if self.source.shape_of(name) == (part.outputs, ceil_div(part.inputs, 4)) else 4
         codes = self._codes(name, shape, (part.rows, part.columns), 1, bits)
         return self._scaled(part, format, codes if bits == 4 else (codes ^ 128).view(torch.int8))
 
@@ -138,7 +139,7 @@ class LinearReader:
 
 def _size_of(name: str, total: int, count: int, stated: int | None) -> int:
     """The size of each of `count` runs that make up `total`."""
-    if stated is not None and -(-total // stated) == count:
+    if stated is not None and ceil_div(total, stated) == count:
         return stated
     if not count or total % count:
         raise LoadError(f"the shape of {name} does not suit its weights or config.json")

@@ -11,6 +11,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from triolet.arithmetic import ceil_div
 from triolet.model.checkpoint.json_files import read_json, refuse_lfs_pointer
 from triolet.model.errors import LoadError, one_line
 
@@ -141,4 +142,4 @@ class DummyTensors:
         count = torch.Size(shape).numel()
         generator = torch.Generator().manual_seed(zlib.crc32(name.encode()))
         values = 0.02 * torch.randn(min(count, self.PERIOD), generator=generator)
-        return values.to(self.dtype).repeat(-(-count // self.PERIOD))[:count].view(shape)[part]
+        return values.to(self.dtype).repeat(ceil_div(count, self.PERIOD))[:count].view(shape)[part]

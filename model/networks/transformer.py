@@ -14,6 +14,12 @@ from triolet.model.parallel.collectives import TensorParallelGroup
 
 
 class Transformer:
+    """One rank's decoder-only transformer. `forward` and then `project` turn tokens into logits.
+
+    A step's rows are the new tokens of all its sequences, end to end, with no batch dimension.
+    Heads and inner sizes in the shapes below are this rank's share.
+    """
+
     def __init__(
         self,
         shard: Shard,
@@ -40,8 +46,8 @@ class Transformer:
     def forward(self, tokens: Tensor, layout: BatchLayout, caches: Sequence[Any]) -> None:
         """Write each row's K and V to the caches, and keep its last hidden state."""
         kernels, parameters, size = self.kernels, self.parameters, self.arch.hidden_size
-        residual = self._buffer("residual", len(tokens), size)
-        hidden = self._buffer("hidden", len(tokens), size)
+        residual = self._buffer("residual", len(tokens), size)  # [rows, hidden]
+        hidden = self._buffer("hidden", len(tokens), size)  # [rows, hidden]
         # Each norm also adds the branch before it to the residual.
         norms = [*(layer.attention_norm for layer in parameters.layers), parameters.final_norm]
 
@@ -64,6 +70,7 @@ class Transformer:
         """Fill the first rows of `logits`, from these rows of the latest `forward`."""
         kernels, size, own = self.kernels, self.arch.hidden_size, self._shard.vocabulary
         chosen, logits = self._buffer("chosen", len(rows), size), self.logits[: len(rows)]
+        # [logit rows, hidden] -> [logit rows, vocabulary], of which this rank has some columns
         kernels.gather(chosen, self._buffer("hidden", self._max_rows, size), rows)
         kernels.matmul(logits[:, own.start : own.stop], chosen, self.parameters.head)
         if self.group is not None:
@@ -99,18 +106,18 @@ class Transformer:
         kernels, attention, rows = self.kernels, layer.attention, len(hidden)
         qkv = self._buffer("qkv", rows, width_of(layer.qkv))
         attended = self._buffer("attended", rows, attention.heads * attention.head_size)
-        _apply(kernels.matmul, qkv, hidden, layer.qkv)
+        _apply(kernels.matmul, qkv, hidden, layer.qkv)  # [rows, (heads + 2 kv_heads) * head_size]
         kernels.rotate_and_store(qkv, attention, layout, cache)
-        kernels.attend(attended, qkv, attention, layout, cache)
-        _apply(kernels.matmul, hidden, attended, layer.attention_out)
+        kernels.attend(attended, qkv, attention, layout, cache)  # [rows, heads * head_size]
+        _apply(kernels.matmul, hidden, attended, layer.attention_out)  # [rows, hidden]
 
     def _mlp(self, hidden: Tensor, mlp: Mlp) -> None:
         kernels, rows, width = self.kernels, len(hidden), width_of(mlp.gate_up)
         gate_up = self._buffer("gate and up", rows, width)
         activated = self._buffer("activated", rows, width // (1 + self.arch.gated))
-        _apply(kernels.matmul, gate_up, hidden, mlp.gate_up)
-        kernels.activate(activated, gate_up, self.arch.activation)
-        _apply(kernels.matmul, hidden, activated, mlp.down)
+        _apply(kernels.matmul, gate_up, hidden, mlp.gate_up)  # [rows, 2 * inner], if gated
+        kernels.activate(activated, gate_up, self.arch.activation)  # [rows, inner]
+        _apply(kernels.matmul, hidden, activated, mlp.down)  # [rows, hidden]
 
     def _experts(self, hidden: Tensor, mlp: Mlp) -> None:
         kernels, experts, rows = self.kernels, self.arch.experts, len(hidden)
@@ -131,14 +138,15 @@ class Transformer:
         outputs = of_pairs("outputs", self.arch.hidden_size)
         multiply = partial(kernels.expert_matmul, routing=routing)
 
-        kernels.matmul(scores, hidden, mlp.router)
-        kernels.route(routing, scores, experts.renormalise)
-        _apply(multiply, gate_up, hidden, mlp.gate_up)
-        kernels.activate(activated, gate_up, self.arch.activation)
-        _apply(multiply, outputs, activated, mlp.down)
-        kernels.combine(hidden, outputs, routing)
+        kernels.matmul(scores, hidden, mlp.router)  # [rows, experts]
+        kernels.route(routing, scores, experts.renormalise)  # [rows, chosen]
+        _apply(multiply, gate_up, hidden, mlp.gate_up)  # [rows * chosen, 2 * inner]
+        kernels.activate(activated, gate_up, self.arch.activation)  # [rows * chosen, inner]
+        _apply(multiply, outputs, activated, mlp.down)  # [rows * chosen, hidden]
+        kernels.combine(hidden, outputs, routing)  # [rows, hidden]
 
     def _end_branch(self, hidden: Tensor, norm: Norm | None) -> None:
+        """After a row-parallel layer, each rank has only its term of the sum."""
         if self.group is not None:
             self.kernels.call(partial(self.group.all_reduce, hidden))
         if norm is not None:

@@ -7,6 +7,7 @@ import attrs
 import torch
 from torch import Tensor
 
+from triolet.arithmetic import ceil_div
 from triolet.kernels.interface import Quantized
 
 SMALLEST_GROUP = 16
@@ -43,7 +44,7 @@ def _padded(
     for group, run in zip(groups, runs, strict=True):
         order[start * size : start * size + len(run)] = run
         owners[start:] = group
-        start += -(-len(run) // size)
+        start += ceil_div(len(run), size)
     zeros = None if zeros is None else zeros[:, owners]
     nothing = 0 if zeros is None else zeros.repeat_interleave(size, dim=1)
     as_bytes = torch.where(order < 0, nothing, codes.view(torch.uint8)[:, order])

@@ -11,6 +11,7 @@ from typing import Any
 import attrs
 import torch
 
+from triolet.arithmetic import ceil_div
 from triolet.kernels.interface import BLOCK_SIZE, Kernels
 from triolet.kernels.plain import PlainKernels
 from triolet.model.checkpoint.locate import Checkpoint
@@ -214,7 +215,9 @@ class Loader:
             default = sizing.default_gpu_pool(total, free_before, available, share)
             available = default if options.kv_cache_tokens is None else available
         else:
-            useful = capacity.limits.max_num_seqs * -(-context // BLOCK_SIZE) * BLOCK_SIZE * each
+            useful = (
+                capacity.limits.max_num_seqs * ceil_div(context, BLOCK_SIZE) * BLOCK_SIZE * each
+            )
             default = min(useful, sizing.default_cpu_pool(available, context * each))
         if self.group is not None:
             default, available = (

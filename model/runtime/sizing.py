@@ -4,6 +4,7 @@ import logging
 
 import attrs
 
+from triolet.arithmetic import ceil_div
 from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.errors import LoadError
 from triolet.model.networks.architecture import Architecture
@@ -73,7 +74,7 @@ def fit_pool(
     if options.kv_cache_tokens is not None:
         flag, blocks = "--kv-cache-tokens", options.kv_cache_tokens // BLOCK_SIZE
     else:
-        needed = -(-(options.max_model_len or 1) // BLOCK_SIZE)
+        needed = ceil_div(options.max_model_len or 1, BLOCK_SIZE)
         flag, blocks = "--max-model-len", max(needed, default_bytes // token_bytes // BLOCK_SIZE)
     tokens = blocks * BLOCK_SIZE
     if tokens * token_bytes > available:

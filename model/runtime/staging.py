@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from triolet.arithmetic import ceil_div, round_up
 from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.runtime.interface import Capacity
 from triolet.scheduler.batch import PLACEHOLDER, Batch, Span
@@ -36,14 +37,14 @@ class Sections(NamedTuple):
 
 def sections_of(capacity: Capacity, rows: int) -> Sections:
     def aligned(words: int) -> int:  # Triton compiles again for an address of another alignment
-        return -(-words // 4) * 4
+        return round_up(words, 4)
 
     first, each = aligned(capacity.limits.max_logit_rows), aligned(rows)
     return Sections._make([0, *range(first, first + 5 * each, each), first + 5 * each + 4])
 
 
 def most_words(capacity: Capacity) -> int:
-    tables = capacity.limits.max_num_seqs * -(-capacity.max_model_len // BLOCK_SIZE)
+    tables = capacity.limits.max_num_seqs * ceil_div(capacity.max_model_len, BLOCK_SIZE)
     return sections_of(capacity, capacity.max_num_batched_tokens).tables + tables
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import attrs
 import numpy as np
 
+from triolet.arithmetic import ceil_div
 from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.runtime.interface import MAX_LOGPROBS, LogitRow, SamplerSettings
 from triolet.model.runtime.penalties import logit_bias
@@ -19,7 +20,7 @@ _GREEDY = LogitRow(SamplerSettings(prompt_length=1), (0,), 1)
 def _run(runner: ModelRunner, lengths: Sequence[int], logit_rows: Sequence[LogitRow]) -> None:
     spans, left = [], len(logit_rows)
     for key, length in enumerate(lengths):
-        blocks = (0,) * -(-length // BLOCK_SIZE)
+        blocks = (0,) * ceil_div(length, BLOCK_SIZE)
         spans.append(Span(key, 0, (0,) * length, blocks, own := min(length, left)))
         left -= own
     runner.forward(Batch(0, tuple(spans)))
@@ -55,7 +56,7 @@ def run_largest_step(runner: ModelRunner) -> None:
         prompt_tokens=np.zeros(1, np.int32),
         logprobs=MAX_LOGPROBS,
     )
-    mask = np.full(-(-capacity.vocab_size // 32), -1, np.int32)
+    mask = np.full(ceil_div(capacity.vocab_size, 32), -1, np.int32)
 
     def costly_row() -> LogitRow:
         own = attrs.evolve(settings, logit_bias=logit_bias({0: 1.0}))

@@ -6,6 +6,7 @@ from itertools import pairwise
 
 import attrs
 
+from triolet.arithmetic import ceil_div
 from triolet.server.bench.rounds import Round
 from triolet.server.bench.workloads import Workload
 
@@ -50,7 +51,7 @@ def summarise(server: str, workload: Workload, rounds: Sequence[Round]) -> Resul
 def _in_milliseconds(seconds: Sequence[float]) -> Percentiles:
     """By nearest rank, so that each is a time that was seen."""
     rising = sorted(seconds)
-    return Percentiles(*(1000 * rising[-(-len(rising) * p // 100) - 1] for p in (50, 90, 99)))
+    return Percentiles(*(1000 * rising[ceil_div(len(rising) * p, 100) - 1] for p in (50, 90, 99)))
 
 
 def by_workload(results: Sequence[Result]) -> dict[Workload, list[Result]]:

@@ -5,6 +5,8 @@ import random
 
 import attrs
 
+from triolet.arithmetic import ceil_div
+
 FIRST_TOKEN_ID = 300  # past the control and byte tokens of common vocabularies
 
 
@@ -71,7 +73,7 @@ def draw_calls(
         Call(
             prefix + generator.choices(ids, k=workload.input),
             workload.output,
-            generator.randrange(-(-workload.output // 2)) if index in aborted else None,
+            generator.randrange(ceil_div(workload.output, 2)) if index in aborted else None,
         )
         for index in range(workload.requests)
     ]

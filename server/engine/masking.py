@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 import trio
 
+from triolet.arithmetic import ceil_div
 from triolet.server.common.errors import GenerationError, GrammarError
 from triolet.server.engine.bridge import Bridge, Lease
 from triolet.server.engine.messages import MaskRequest
@@ -64,7 +65,7 @@ class MaskServer:
         self._matched.update(request.sequence_id for request in requests)
         message = {"requests": requests, "ended": ended, "seconds": compiler.MOST_SECONDS}
         await matcher.send(json.dumps(message).encode())
-        words = -(-self._bridge.capacity.vocab_size // 32)
+        words = ceil_div(self._bridge.capacity.vocab_size, 32)
         for sequence_id, _, drafts in requests:
             masks = np.frombuffer(await matcher.receive(), np.int32).reshape(len(drafts) + 1, -1)
             self._bridge.send_masks(sequence_id, tuple(masks[:, :words]))

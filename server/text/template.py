@@ -130,7 +130,8 @@ class ChatTemplate:
                     **kwargs,
                 )
         except Exception as error:  # a template may raise anything at messages it dislikes
-            cause = f"The chat template refused the messages: {self.control_tokens.reveal(str(error)[:2000])}"
+            reason = self.control_tokens.reveal(str(error)[:2000])
+            cause = f"The chat template refused the messages: {reason}"
             raise RequestError(cause[:500], "messages") from error
         begun = messages[-1]["content"] if chat.continue_final_message else None
         return str(text), ReplyFormat(self._thinking(str(text), begun), calls)
