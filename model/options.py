@@ -4,7 +4,7 @@ from typing import Literal
 
 import attrs
 
-from triolet.model.validators import at_least, one_of, option, positive
+from triolet.model.validators import integer, one_of, option, positive
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KernelChoice = Literal["auto", "cpu", "triton", "torch"]
@@ -26,7 +26,7 @@ class ModelOptions:
         "auto", "dummy makes up random weights, for benchmarks.", one_of(LoadFormat)
     )
     tensor_parallel_size: int = option(
-        1, "Split the model over this many GPUs, or processes on a CPU.", at_least(1)
+        1, "Split the model over this many GPUs, or processes on a CPU.", integer(1)
     )
     deterministic: bool = option(
         False, "On a GPU, give a request the same bits in any batch. A CPU always does."
@@ -38,16 +38,16 @@ class ModelOptions:
     max_model_len: int | None = option(
         None,
         "Most tokens in a prompt plus its reply. Default: the model's, if it fits.",
-        at_least(2),
+        integer(2),
     )
     max_num_seqs: int | None = option(
-        None, "Most sequences running at once. Default: 64 on a CPU, 256 on a GPU.", at_least(1)
+        None, "Most sequences running at once. Default: 64 on a CPU, 256 on a GPU.", integer(1)
     )
     max_num_batched_tokens: int | None = option(
-        None, "Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU.", at_least(1)
+        None, "Most tokens in one step. Default: 512 on a CPU, 8192 on a GPU.", integer(1)
     )
     kv_cache_tokens: int | None = option(
-        None, "Size of the KV pool in tokens. Default: from the memory available.", at_least(16)
+        None, "Size of the KV pool in tokens. Default: from the memory available.", integer(16)
     )
     speculative: Speculation | None = option(
         None,

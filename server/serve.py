@@ -62,7 +62,7 @@ async def serve_on(
 ) -> None:
     """`serve`, on an address that was reserved before the model was loaded."""
     app = App(engine, api)
-    bridge = core_of(engine).bridge
+    core = core_of(engine)
     stop = trio.Event()
 
     async def run_host(task_status: trio.TaskStatus[Address]) -> None:
@@ -84,19 +84,19 @@ async def serve_on(
             address = await nursery.start(run_host)
         try:
             task_status.started(address)
-            await _first_of(shutdown_trigger, bridge.ended.wait)
+            await _first_of(shutdown_trigger, core.ended.wait)
             app.service.drain()
             with trio.move_on_after(hosting.shutdown_timeout):
-                await _first_of(app.service.wait_until_idle, bridge.ended.wait)
-            if bridge.ended.is_set():
+                await _first_of(app.service.wait_until_idle, core.ended.wait)
+            if core.ended.is_set():
                 with trio.move_on_after(FAREWELL):  # requests report the engine's own error
                     await app.service.wait_until_idle()
         finally:
             app.service.drain()
             app.service.end_requests()
             stop.set()
-    if bridge.ended.is_set():
-        raise bridge.closed_error()
+    if core.ended.is_set():
+        raise core.closed_error()
 
 
 async def _first_of(*waits: Trigger) -> None:

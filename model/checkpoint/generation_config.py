@@ -1,29 +1,25 @@
 """The sampling defaults and end tokens that a checkpoint's makers chose."""
 
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import attrs
 
 from triolet.model.checkpoint.json_files import read_json
 from triolet.model.errors import LoadError
 
-_RANGES = {
-    "temperature": (0, 1e6),
-    "top_k": (-1, 2**63),
-    "top_p": (0, 1),
-    "min_p": (0, 1),
-    "repetition_penalty": (1e-6, 1e6),
-}
+_HONOURED = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 @attrs.frozen(kw_only=True)
 class GenerationDefaults:
+    """What applies where a request does not say."""
+
     end_tokens: frozenset[int] = frozenset()
-    temperature: float = 1.0
-    top_k: int = attrs.field(default=0, converter=int)
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
+    sampling: Mapping[str, Any] = attrs.field(
+        factory=dict
+    )  # fields of `Sampling`, which checks them
 
 
 def read_defaults(folder: Path, tokenizer_eos: int | None) -> GenerationDefaults:
@@ -35,10 +31,8 @@ def read_defaults(folder: Path, tokenizer_eos: int | None) -> GenerationDefaults
     ends = [*(ends if isinstance(ends, list) else [ends]), tokenizer_eos]
     if not all(end is None or isinstance(end, int) for end in ends):
         raise LoadError(f"eos_token_id in {path} must be a token id or a list of them")
-    numbers = {name: given[name] for name in _RANGES if given.get(name) is not None}
-    for name, value in numbers.items():
-        low, high = _RANGES[name]
-        if not isinstance(value, int | float) or not low <= value <= high:
-            raise LoadError(f"{name} in {path} must be a number from {low:g} to {high:g}")
+    sampling = {name: given[name] for name in _HONOURED if given.get(name) is not None}
+    if isinstance(top_k := sampling.get("top_k"), float) and abs(top_k) < 2**63:
+        sampling["top_k"] = int(top_k)
     end_tokens = frozenset(end for end in ends if end is not None and end >= 0)
-    return GenerationDefaults(end_tokens=end_tokens, **numbers)
+    return GenerationDefaults(end_tokens=end_tokens, sampling=sampling)

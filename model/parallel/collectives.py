@@ -4,8 +4,6 @@ No process group is global, so a program that embeds the engine can have its own
 """
 
 import os
-import threading
-import time
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
@@ -14,67 +12,16 @@ import torch
 import torch.distributed
 from torch import Tensor
 
-from triolet.model.errors import one_line
 from triolet.model.parallel.membership import Membership
-from triolet.model.runtime.staging import StepShape
+from triolet.model.parallel.rendezvous import distributed, gloo_group, meet
 
-distributed: Any = torch.distributed  # its annotations cover little of what a group can do
-
-HEARTBEAT_SECONDS = 1.0
-SILENCE = timedelta(seconds=8)  # after which a rank counts as hung, or its link as cut
-MEETING = timedelta(minutes=30)  # another machine may still be downloading
 # Ranks wait in a collective for as long as the server is idle. The heartbeat ends a bad wait.
 FOREVER = timedelta(days=3650)
 
 
-class RankLost(Exception):
-    pass
-
-
-def _meet(member: Membership, purpose: str, check_stop: Callable[[], None]) -> Any:
-    """A store that every rank has reached. Waiting for that here lets the wait be stopped."""
-    if member.meeting_file is not None:
-        store = distributed.FileStore(member.meeting_file, -1)
-    else:
-        store, _, _ = next(distributed.rendezvous("env://", timeout=MEETING))
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = distributed.PrefixStore(f"triolet/{attempt}/{purpose}", store)
-    store.set(f"here/{member.rank}", "")
-    deadline = time.monotonic() + MEETING.total_seconds()
-    while not store.check([f"here/{rank}" for rank in range(member.size)]):
-        check_stop()
-        if time.monotonic() > deadline:
-            raise RankLost(f"not every rank arrived within {MEETING}")
-        time.sleep(0.05)
-    return store
-
-
-def _gloo(store: Any, member: Membership, timeout: timedelta) -> Any:
-    kind = distributed.ProcessGroupGloo
-    if member.local_size < member.size:
-        return kind(store, member.rank, member.size, timeout)
-    options = kind._Options()  # the only way to name an address without changing the environment
-    options._devices, options._timeout = [kind.create_device(hostname="127.0.0.1")], timeout
-    return kind(store, member.rank, member.size, options)
-
-
-def run_heartbeat(member: Membership, stop: threading.Event) -> None:
-    """Meet the other ranks every second, idle or busy. Raises as soon as one fails to come."""
-
-    def check_stop() -> None:
-        if stop.is_set():
-            raise RankLost("stopped before every rank arrived")
-
-    try:
-        group = _gloo(_meet(member, "heartbeat", check_stop), member, SILENCE)
-        while not stop.wait(HEARTBEAT_SECONDS):
-            group.barrier().wait()
-    except (RuntimeError, RankLost) as error:
-        if not stop.is_set():
-            raise RankLost(f"a rank died or stopped answering: {one_line(error)[:200]}") from error
-
-
 class TensorParallelGroup:
+    """This rank's process groups: Gloo between hosts, and NCCL between GPUs."""
+
     def __init__(
         self,
         member: Membership,
@@ -84,8 +31,8 @@ class TensorParallelGroup:
     ) -> None:
         self.rank, self.size = member.rank, member.size
         self._in_order = in_order
-        store = _meet(member, "steps", check_stop)
-        self._hosts = self._devices = _gloo(store, member, FOREVER)
+        store = meet(member, "steps", check_stop)
+        self._hosts = self._devices = gloo_group(store, member, FOREVER)
         if device.type == "cuda":
             if member.local_size == member.size:
                 os.environ.setdefault(
@@ -99,15 +46,11 @@ class TensorParallelGroup:
             self._devices.abort()  # a shutdown would wait for ranks that may be gone
         del self._devices, self._hosts
 
-    def announce(self, shape: StepShape | None) -> None:
-        """Tell the other ranks the next step's shape, or that there will be none."""
-        self._hosts.broadcast([torch.tensor(shape or [0] * len(StepShape._fields))]).wait()
-
-    def listen(self) -> StepShape | None:
-        message = torch.zeros(len(StepShape._fields), dtype=torch.int64)
+    def broadcast_integers(self, values: Sequence[int]) -> list[int]:
+        """Rank 0's values, from host to host. The other ranks pass as many of any value."""
+        message = torch.tensor(values, dtype=torch.int64)
         self._hosts.broadcast([message]).wait()
-        rows, logit_rows, words, decoding, replayed = message.tolist()
-        return StepShape(rows, logit_rows, words, bool(decoding), bool(replayed)) if rows else None
+        return message.tolist()
 
     def all_reduce_min(self, value: int) -> int:
         return int(self._gather(self._hosts, torch.tensor([value])).min())

@@ -2,9 +2,9 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import attrs
 import torch
@@ -15,7 +15,11 @@ from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.architecture import Architecture
 from triolet.model.options import ModelOptions, Speculation
 from triolet.model.parallel.membership import Membership
-from triolet.model.runtime import machine
+from triolet.model.runtime import machine, sizing
+from triolet.model.runtime.device_memory import DeviceMemory, GpuMemory, HostMemory
+
+if TYPE_CHECKING:
+    from triolet.kernels.gpu.backend import TritonKernels
 
 logger = logging.getLogger("triolet.model")
 
@@ -24,6 +28,8 @@ OLDEST_FOR_TRITON = (8, 0)
 
 @attrs.frozen(kw_only=True)
 class DeviceDefaults:
+    """How steps are best sized and run on a kind of device."""
+
     sequences: int
     batched_tokens: int
     step_seconds: float | None
@@ -55,10 +61,60 @@ GPU_DEFAULTS = DeviceDefaults(
 
 @attrs.frozen
 class Backend:
+    """Kernels on a device, with all that loading does differently for them. This one is torch's."""
+
     kernels: Kernels[Any, Any]
     defaults: DeviceDefaults
-    is_triton: bool = False
-    drop_captures: Callable[[], None] = lambda: None
+    memory: DeviceMemory
+
+    is_triton: ClassVar[bool] = False  # its kernels are compared with torch's at start-up
+
+    @property
+    def is_gpu(self) -> bool:
+        """A GPU's peak memory is measured, and each of its tiles and graphs is warmed up."""
+        return self.kernels.device.type == "cuda"
+
+    def weight_bytes(
+        self, arch: Architecture, stored: torch.dtype, quantization: str | None
+    ) -> int:
+        """It holds every weight as a float."""
+        return (arch.layer_parameters + arch.table_parameters) * self.kernels.dtype.itemsize
+
+    def kv_dtype(self, options: ModelOptions, bound: torch.Tensor) -> torch.dtype:
+        """No key or value can be larger than `bound`."""
+        if self.is_gpu:
+            return self.kernels.dtype
+        fits_half = bound < torch.finfo(torch.float16).max
+        return torch.float16 if fits_half and options.dtype != "float32" else torch.float32
+
+    def sums_ranks_in_order(self, options: ModelOptions) -> bool:
+        return options.deterministic or not self.is_gpu
+
+    def drop_captures(self) -> None:
+        pass
+
+
+class CpuBackend(Backend):
+    def weight_bytes(
+        self, arch: Architecture, stored: torch.dtype, quantization: str | None
+    ) -> int:
+        return sizing.weight_bytes(arch, stored.itemsize, quantization)
+
+
+class TritonBackend(Backend):
+    kernels: "TritonKernels"
+    is_triton = True
+
+    def weight_bytes(
+        self, arch: Architecture, stored: torch.dtype, quantization: str | None
+    ) -> int:
+        return sizing.weight_bytes(arch, self.kernels.dtype.itemsize, quantization)
+
+    def kv_dtype(self, options: ModelOptions, bound: torch.Tensor) -> torch.dtype:
+        return self.kernels.dtype
+
+    def drop_captures(self) -> None:
+        self.kernels.drop_graphs()
 
 
 def choose_device(options: ModelOptions, member: Membership) -> torch.device:
@@ -89,29 +145,28 @@ def open_backend(
         finally:
             torch.cuda.empty_cache()
         return
+    memory = HostMemory(member.local_size)
     if options.kernels == "triton":
         if options.dtype == "bfloat16":
             raise LoadError("Triton's interpreter multiplies bfloat16 wrongly; use --dtype float32")
         dtype = torch.float16 if options.dtype == "float16" else torch.float32
-        yield _triton(options, device, dtype)
+        yield _triton(options, device, dtype, memory)
         return
     if options.kernels != "torch":
         from triolet.kernels.cpu.backend import open_cpu_kernels
         from triolet.kernels.cpu.target import TARGET
 
         if TARGET.supported:
-            with open_cpu_kernels(
-                max(1, machine.compute_threads() // member.local_size)
-            ) as kernels:
-                yield Backend(kernels, CPU_DEFAULTS)
+            threads = max(1, machine.compute_threads() // member.local_size)
+            with open_cpu_kernels(threads) as kernels:
+                yield CpuBackend(kernels, CPU_DEFAULTS, memory)
             return
         if options.kernels == "cpu":
             raise LoadError("--kernels cpu needs AVX2, FMA and F16C, which this processor lacks")
         logger.warning("This processor lacks AVX2, so the slower torch kernels are used.")
     _refuse_deterministic(options)
-    yield Backend(
-        PlainKernels(device, torch.float32), attrs.evolve(CPU_DEFAULTS, speculative="off")
-    )
+    defaults = attrs.evolve(CPU_DEFAULTS, speculative="off")
+    yield Backend(PlainKernels(device, torch.float32), defaults, memory)
 
 
 def _on_gpu(
@@ -120,7 +175,7 @@ def _on_gpu(
     stored: torch.dtype,
     overflows_float16: bool = False,
 ) -> Backend:
-    name = torch.cuda.get_device_name(device)
+    name, memory = torch.cuda.get_device_name(device), GpuMemory(device, options)
     is_old = torch.cuda.get_device_capability(device) < OLDEST_FOR_TRITON
     if overflows_float16 and options.dtype == "float16":
         raise LoadError("this model's activations overflow float16; use --dtype auto")
@@ -136,14 +191,16 @@ def _on_gpu(
     if is_old and options.kernels == "triton":
         raise LoadError(f"{too_old}; use --kernels torch")
     if not is_old and options.kernels != "torch":
-        return _triton(options, device, dtype)
+        return _triton(options, device, dtype, memory)
     if options.kernels == "auto":
         logger.warning("%s, so the slower torch kernels are used.", too_old)
     _refuse_deterministic(options)
-    return Backend(PlainKernels(device, dtype), attrs.evolve(GPU_DEFAULTS, pads=False))
+    return Backend(PlainKernels(device, dtype), attrs.evolve(GPU_DEFAULTS, pads=False), memory)
 
 
-def _triton(options: ModelOptions, device: torch.device, dtype: torch.dtype) -> Backend:
+def _triton(
+    options: ModelOptions, device: torch.device, dtype: torch.dtype, memory: DeviceMemory
+) -> Backend:
     try:
         from triolet.kernels.gpu.backend import INTERPRETED, TritonKernels
     except ImportError as error:
@@ -153,7 +210,7 @@ def _triton(options: ModelOptions, device: torch.device, dtype: torch.dtype) -> 
         raise LoadError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to run on a CPU")
     is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     kernels = TritonKernels(device, dtype, options.deterministic, is_hopper)
-    return Backend(kernels, GPU_DEFAULTS, is_triton=True, drop_captures=kernels.drop_graphs)
+    return TritonBackend(kernels, GPU_DEFAULTS, memory)
 
 
 def _refuse_deterministic(options: ModelOptions) -> None:

@@ -16,9 +16,14 @@ KEPT_CAPTURES = 128  # a CPU meets hundreds of sizes, and captures one in millis
 
 Call = Callable[[], None]
 
+_NO_STEP = [0] * len(StepShape._fields)
+
 
 class Executor:
-    """Nothing here refers back to it, so a device's memory is freed without waiting for the GC."""
+    """Owns a rank's model, KV cache and input buffer, and captures and replays its steps.
+
+    Nothing here refers back to it, so a device's memory is freed without waiting for the GC.
+    """
 
     def __init__(self, model: Transformer, caches: Sequence[Any], capacity: Capacity) -> None:
         self.model = model
@@ -35,6 +40,17 @@ class Executor:
         self._call(shape.replayed, self._forward, shape.rows, shape.decoding)
         if shape.logit_rows:
             self._call(shape.replayed, self._projection, shape.logit_rows)
+
+    def announce(self, shape: StepShape | None) -> None:
+        """On rank 0: tell the other ranks the next step's shape, or that there will be none."""
+        assert self.model.group is not None
+        self.model.group.broadcast_integers(shape or _NO_STEP)
+
+    def listen(self) -> StepShape | None:
+        """On the other ranks: wait for what `announce` says."""
+        assert self.model.group is not None
+        rows, logit_rows, words, decoding, replayed = self.model.group.broadcast_integers(_NO_STEP)
+        return StepShape(rows, logit_rows, words, bool(decoding), bool(replayed)) if rows else None
 
     def tokens(self, rows: int) -> Tensor:
         return self.inputs.narrow(0, sections_of(self.capacity, rows).tokens, rows)

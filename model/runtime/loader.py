@@ -11,9 +11,7 @@ from typing import Any
 import attrs
 import torch
 
-from triolet.arithmetic import ceil_div
 from triolet.kernels.interface import BLOCK_SIZE, Kernels
-from triolet.kernels.plain import PlainKernels
 from triolet.model.checkpoint.locate import Checkpoint
 from triolet.model.checkpoint.parameter_reader import ParameterReader
 from triolet.model.checkpoint.tensors import DummyTensors, StoredTensors, TensorSource
@@ -51,7 +49,7 @@ def open_runner(
         )
         device, group = backend.kernels.device, None
         if member.size > 1:
-            in_order = options.deterministic or device.type == "cpu"
+            in_order = backend.sums_ranks_in_order(options)
             group = stack.enter_context(
                 closing(TensorParallelGroup(member, device, in_order, check_stop))
             )
@@ -66,10 +64,10 @@ def open_runner(
         stack.callback(runner.close)
         machine.return_freed_memory()
         if group is not None and member.rank == 0:
-            runner.announce = group.announce
+            runner.announces = True
         yield runner
-        if runner.announce is not None and group is not None:
-            group.announce(None)
+        if runner.announces:
+            runner.executor.announce(None)
 
 
 def _open_source(checkpoint: Checkpoint, options: ModelOptions) -> TensorSource:
@@ -81,6 +79,8 @@ def _open_source(checkpoint: Checkpoint, options: ModelOptions) -> TensorSource:
 
 @attrs.frozen
 class Loader:
+    """Loads one rank: checks that the weights fit, reads them, sizes the KV pool and warms up."""
+
     shard: Shard
     source: TensorSource
     options: ModelOptions
@@ -90,27 +90,27 @@ class Loader:
     check_stop: Callable[[], None]
 
     def load(self) -> ModelRunner:
-        kernels, defaults = self.backend.kernels, self.backend.defaults
-        on_gpu, capacity = kernels.device.type == "cuda", self._trial_capacity()
-        torch.cuda.empty_cache()  # what torch holds spare would pass for another program's
-        free_before = self._free_memory()
+        backend, capacity = self.backend, self._trial_capacity()
+        kernels, memory = backend.kernels, backend.memory
+        memory.release_spare()
+        free_before = memory.free()
         weights = self._check_weights_fit(free_before)
         if self.backend.is_triton:
             self.check_kernels(capacity)
         parameters = self._reader(kernels, capacity).read_all(self.check_stop)
         rows, logit_rows = capacity.max_num_batched_tokens, capacity.limits.max_logit_rows
         model = Transformer(self.shard, parameters, kernels, rows, logit_rows, self.group)
-        kv_dtype = self._kv_dtype(model)
-        if on_gpu:
-            torch.cuda.empty_cache()  # torch keeps all that it takes from here on: the peak
+        kv_dtype = backend.kv_dtype(self.options, parameters.kv_bound)
+        if backend.is_gpu:
+            memory.release_spare()  # torch keeps all that it takes from here on: the peak
             warmup.run_largest_step(self._runner(model, capacity, kv_dtype, buckets=()))
         capacity = self._with_pool(capacity, kv_dtype, free_before, weights)
         buckets = None
-        if defaults.pads:
+        if backend.defaults.pads:
             sequences = capacity.limits.max_num_seqs
             buckets = () if self.options.enforce_eager else buckets_up_to(sequences)
         runner = self._runner(model, capacity, kv_dtype, buckets)
-        warmup.warm_up(runner, buckets if on_gpu else None, self.check_stop)
+        warmup.warm_up(runner, buckets if backend.is_gpu else None, self.check_stop)
         if buckets:
             selfcheck.check_replay(runner)
         return runner
@@ -156,33 +156,19 @@ class Loader:
             step_seconds=defaults.step_seconds,
         )
 
-    def _free_memory(self) -> int:
-        if (device := self.backend.kernels.device).type == "cuda":
-            return torch.cuda.mem_get_info(device)[0]
-        return machine.available_memory() // self.member.local_size
-
     def _weight_dtype(self) -> torch.dtype | None:
         # CPU arithmetic is float32 anyway, so widening stored weights would only slow reading them.
         name = self.options.dtype
         return None if name in ("auto", "float32") else getattr(torch, name)
 
     def _check_weights_fit(self, available: int) -> int:
-        arch, kernels, quantization = (
-            self.shard.arch,
-            self.backend.kernels,
-            self.options.quantization,
-        )
+        arch, quantization = self.shard.arch, self.options.quantization
         if arch.format is not None and quantization is not None:
             raise LoadError(f"--quantization cannot apply: the weights are {arch.format.method}")
         if arch.format is not None and arch.format.quantizes_activations:
             logger.info("Activations and KV stay unrounded; only the weights are quantized.")
-        if self.backend.is_triton:
-            needed = sizing.weight_bytes(arch, kernels.dtype.itemsize, quantization)
-        elif isinstance(kernels, PlainKernels):  # it holds every weight as a float
-            needed = (arch.layer_parameters + arch.table_parameters) * kernels.dtype.itemsize
-        else:
-            stored = self._weight_dtype() or self.source.dtype
-            needed = sizing.weight_bytes(arch, stored.itemsize, quantization)
+        stored = self._weight_dtype() or self.source.dtype
+        needed = self.backend.weight_bytes(arch, stored, quantization)
         if (needed := needed // self.member.size) > available:
             raise LoadError(
                 f"too little memory: the weights need {sizing.in_gib(needed)} "
@@ -196,29 +182,12 @@ class Loader:
             self.shard, self.source, kernels, capacity.max_model_len, *conversion
         )
 
-    def _kv_dtype(self, model: Transformer) -> torch.dtype:
-        if self.backend.is_triton or model.kernels.device.type == "cuda":
-            return model.kernels.dtype
-        fits_half = model.parameters.kv_bound < torch.finfo(torch.float16).max
-        return torch.float16 if fits_half and self.options.dtype != "float32" else torch.float32
-
     def _with_pool(
         self, capacity: Capacity, kv_dtype: torch.dtype, free_before: int, weights: int
     ) -> Capacity:
-        options, context, device = self.options, capacity.max_model_len, self.backend.kernels.device
-        each, available = (
-            sizing.token_bytes(self.shard, kv_dtype.itemsize),
-            self._free_memory(),
-        )
-        if device.type == "cuda":
-            total, share = torch.cuda.mem_get_info(device)[1], options.gpu_memory_utilization
-            default = sizing.default_gpu_pool(total, free_before, available, share)
-            available = default if options.kv_cache_tokens is None else available
-        else:
-            useful = (
-                capacity.limits.max_num_seqs * ceil_div(context, BLOCK_SIZE) * BLOCK_SIZE * each
-            )
-            default = min(useful, sizing.default_cpu_pool(available, context * each))
+        options, context = self.options, capacity.max_model_len
+        each = sizing.token_bytes(self.shard, kv_dtype.itemsize)
+        default, available = self.backend.memory.pool_bytes(capacity, each, free_before)
         if self.group is not None:
             default, available = (
                 self.group.all_reduce_min(n // each) * each for n in (default, available)

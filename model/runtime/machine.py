@@ -6,14 +6,11 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 
 def available_memory(root: Path = Path("/")) -> int:
-    if "MemAvailable:" in (words := _words(root, "proc/meminfo")):
-        available = [1024 * int(words[words.index("MemAvailable:") + 1])]
-    else:
-        import psutil
-
-        available = [psutil.virtual_memory().available]
+    available = [psutil.virtual_memory().available]
     for group in _control_groups(root, "memory"):
         limit = _words(group, "memory.max", "memory.limit_in_bytes")
         used = _words(group, "memory.current", "memory.usage_in_bytes")
@@ -30,15 +27,13 @@ def available_memory(root: Path = Path("/")) -> int:
 
 
 def return_freed_memory() -> None:
-    """glibc keeps what loading freed, which is about 100 MB."""
+    """glibc keeps what was freed: about 100 MB after loading, or a few times a large body."""
     if (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)) is not None:
         trim(0)
 
 
 def compute_threads(root: Path = Path("/")) -> int:
     """OMP_NUM_THREADS if it is set; or else one for each core that the process may run on."""
-    import psutil
-
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked) > 0:
         return int(asked)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

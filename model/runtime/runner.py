@@ -12,7 +12,7 @@ from triolet.kernels.interface import Samples
 from triolet.model.runtime.executor import Executor
 from triolet.model.runtime.interface import MAX_LOGPROBS, LogitRow, Sampled, StepOutOfMemory
 from triolet.model.runtime.sampler import plan_sampling
-from triolet.model.runtime.staging import Stager, StepShape
+from triolet.model.runtime.staging import Stager
 from triolet.scheduler.batch import FAILED, Batch
 
 _unscored = cache(Sampled)  # one for each token of the vocabulary at most
@@ -42,10 +42,12 @@ class _HostBuffers:
 
 
 class ModelRunner:
+    """The `Runner` of a real model: stages a batch, has the executor run it, and samples."""
+
     def __init__(self, executor: Executor, buckets: Sequence[int] | None) -> None:
         self.capacity = capacity = executor.capacity
         self.executor = executor
-        self.announce: Callable[[StepShape], None] | None = None  # to the other ranks
+        self.announces = False  # each step, to the other ranks. While loading, all run their own.
         self._stager = Stager(capacity, buckets)
         # Tokens and logprobs share a tensor, so that one copy brings both back.
         size = 2, capacity.limits.max_logit_rows, 1 + MAX_LOGPROBS
@@ -69,8 +71,8 @@ class ModelRunner:
                 # A row that failed is dropped at its commit; until then any token will do.
                 latest = self._results[0, :, 0][(-1 - tokens).clamp(min=0)].clamp(min=0)
                 tokens.copy_(torch.where(tokens < 0, latest, tokens))
-            if self.announce is not None:
-                self.announce(shape)
+            if self.announces:
+                self.executor.announce(shape)
             self.executor.run(shape)
 
     def sample(self, rows: Sequence[LogitRow]) -> Callable[[], Sequence[Sampled]]:

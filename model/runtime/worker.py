@@ -19,7 +19,8 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     from triolet.model.checkpoint.locate import find_checkpoint
-    from triolet.model.parallel.collectives import RankLost, run_heartbeat
+    from triolet.model.parallel.heartbeat import run_heartbeat
+    from triolet.model.parallel.rendezvous import RankLost
     from triolet.model.runtime.loader import open_runner
 
     dismissed = threading.Event()
@@ -36,8 +37,7 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
         heartbeat.start()
         with open_runner(checkpoint, options, lambda: None, member) as runner:
             executor = runner.executor
-            assert executor.model.group is not None
-            while (shape := executor.model.group.listen()) is not None:
+            while (shape := executor.listen()) is not None:
                 executor.run(shape)
             dismissed.set()
             heartbeat.join()  # the first rank leaves first, or it would take this exit for a death

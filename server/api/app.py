@@ -196,7 +196,7 @@ class App(QuartTrio):
             "object": "model",
             "created": started,
             "owned_by": "triolet",
-            "max_model_len": core.bridge.capacity.max_model_len,
+            "max_model_len": core.capacity.max_model_len,
             "type": "model",
             "display_name": core.name,
             "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
@@ -215,7 +215,7 @@ class App(QuartTrio):
         return self._json(self._card())
 
     async def _health(self) -> Response:
-        if not self.service.core.bridge.healthy:
+        if not self.service.core.healthy:
             message = "The engine has work and completes no step, or has ended."
             raise ApiError(503, message, code="unhealthy", cause="error")
         return self._json({"status": "ok"})

@@ -97,7 +97,7 @@ class Exchange:
         if service.draining:
             raise shutting_down()
         if isinstance(endpoint, Dialect):
-            core.bridge.check_room(1)  # a full server spends nothing on the body
+            core.check_room()  # a full server spends nothing on the body
         with service.body_allowance() as reserve:
             reserve(REQUEST_OVERHEAD_BYTES)
             body = await receive_body(self._request, service.options.stall_timeout, reserve)

@@ -73,7 +73,7 @@ class Metrics(Collector):
         return generate_latest(self._registry)
 
     def collect(self) -> Iterator[Metric]:
-        now = self._core.bridge.statistics()
+        now = self._core.statistics()
         usage, cached = (
             n / now.kv_blocks_total for n in (now.kv_blocks_used, now.kv_blocks_cached)
         )
@@ -86,7 +86,7 @@ class Metrics(Collector):
         ):
             yield self._family(GaugeMetricFamily, name, meaning, [({}, value)])
         pool = {
-            "block_size": str(self._core.bridge.capacity.limits.block_size),
+            "block_size": str(self._core.capacity.limits.block_size),
             "num_gpu_blocks": str(now.kv_blocks_total),
         }
         yield self._family(GaugeMetricFamily, "cache_config_info", "The KV pool.", [(pool, 1)])

@@ -3,11 +3,11 @@
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
 
 import attrs
+from attrs.validators import matches_re
 
-from triolet.model.validators import not_negative, option, positive
+from triolet.model.validators import must_be, not_negative, option, positive
 
 API_KEY_VARIABLE = "TRIOLET_API_KEY"
 
@@ -40,9 +40,7 @@ def _as_browsers_send(given: str) -> str:
     return match[1] or match[2] if (match := _DEFAULT_PORT.fullmatch(origin)) else origin
 
 
-def _check_prefix(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-    if not isinstance(value, str) or not re.fullmatch(r"([A-Za-z_:][A-Za-z0-9_:]*)?", value):
-        raise ValueError(f"{field.name} must be the start of a Prometheus name, not {value!r}")
+_prefix = must_be("the start of a Prometheus name", matches_re(r"([A-Za-z_:][A-Za-z0-9_:]*)?"))
 
 
 @attrs.frozen(kw_only=True)
@@ -68,5 +66,5 @@ class ApiOptions:
         15.0, "Seconds between heartbeats on a silent stream; 0 sends none.", not_negative
     )
     metric_prefix: str = option(
-        "triolet_", "What metric names start with; vllm: suits vLLM's dashboards.", _check_prefix
+        "triolet_", "What metric names start with; vllm: suits vLLM's dashboards.", _prefix
     )

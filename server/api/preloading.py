@@ -22,4 +22,4 @@ def preload(core: EngineCore) -> None:
     describe()
     if core.encoder.backend is not None:
         # Its first call sizes a pool of threads from the container's limits.
-        core.encoder.tokenize("a", core.bridge.capacity.max_model_len)
+        core.encoder.tokenize("a", core.capacity.max_model_len)

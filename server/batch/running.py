@@ -30,7 +30,7 @@ async def answer_all(
 
     async with trio.open_nursery() as nursery:
         # Twice the slots, so that a prepared request is waiting whenever one frees.
-        for _ in range(2 * core.bridge.capacity.limits.max_num_seqs):
+        for _ in range(2 * core.capacity.limits.max_num_seqs):
             nursery.start_soon(work)
 
 
@@ -48,7 +48,7 @@ async def _answer(core: EngineCore, line: Line) -> JsonObject:
     except Exception as error:
         failure, response = api_error_of(error), None
         if failure.code == "engine_failed":  # it came wrapped in a group
-            raise core.bridge.closed_error() from error
+            raise core.closed_error() from error
         if dialect is not None:
             dialect.respell(failure)
             response = _response(dialect, failure.status, dialect.error_body(failure))

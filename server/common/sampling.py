@@ -1,14 +1,16 @@
 """`Sampling`: how to generate. Checked on construction, as far as it can be without a model."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from types import MappingProxyType
 from typing import Any
 
 import attrs
+from attrs.validators import and_, ge, gt, instance_of, le, max_len, optional
 
 from triolet.model.runtime.interface import MAX_LOGPROBS
+from triolet.model.validators import NOT_BOOL, Validator, integer, must_be
 from triolet.server.common.errors import RequestError
 from triolet.server.common.json_limits import (
     MAX_GRAMMAR_CHARACTERS,
@@ -23,8 +25,6 @@ MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
 MAX_SALT_LENGTH = 1024
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
-
-_Check = Callable[[Any, "attrs.Attribute[Any]", Any], None]
 
 
 def _refusal(name: str, wanted: str, value: object) -> RequestError:
@@ -63,36 +63,30 @@ def check_unicode(text: str, name: str) -> None:
         raise RequestError(cause, name) from None
 
 
-def _check(wanted: str, holds: Callable[[Any], bool], *, optional: bool = False) -> _Check:
-    def check(_: object, field: "attrs.Attribute[Any]", value: object) -> None:
-        if not (optional and value is None) and not holds(value):
-            raise _refusal(field.name, wanted, value)
-        if isinstance(value, str):
-            check_unicode(value, field.name)
-
-    return check
+def _field(default: Any, validator: Validator) -> Any:
+    return attrs.field(
+        default=default, validator=optional(validator) if default is None else validator
+    )
 
 
 def _integer(default: int | None, low: int, high: int = INT64_MAX) -> Any:
-    wanted = f"an integer from {low} to {high}"
-    check = _check(wanted, lambda value: is_integer(value, low, high), optional=default is None)
-    return attrs.field(default=default, validator=check)
+    return _field(default, integer(low, high, _refusal))
 
 
 def _number(default: float | None, low: float, high: float, *, above: bool = False) -> Any:
-    wanted = (
-        f"a number {'above' if above else 'from'} {low:g} {'up to' if above else 'to'} {high:g}"
-    )
-
-    def holds(value: object) -> bool:
-        return _is_number(value, low, high) and not (above and value == low)
-
-    return attrs.field(default=default, validator=_check(wanted, holds, optional=default is None))
+    bounds = f"above {low:g} up to {high:g}" if above else f"from {low:g} to {high:g}"
+    checks = instance_of((int, float)), NOT_BOOL, gt(low) if above else ge(low), le(high)
+    return _field(default, must_be(f"a number {bounds}", *checks, refusal=_refusal))
 
 
 def _switch(default: bool) -> Any:
-    check = _check("true or false", lambda value: isinstance(value, bool))
-    return attrs.field(default=default, validator=check)
+    return _field(default, must_be("true or false", instance_of(bool), refusal=_refusal))
+
+
+def _text(longest: int) -> Any:
+    wanted = f"a string of at most {longest} characters"
+    is_short = must_be(wanted, instance_of(str), max_len(longest), refusal=_refusal)
+    return _field(None, and_(is_short, lambda _, field, text: check_unicode(text, field.name)))
 
 
 def _stop_strings(value: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -195,14 +189,7 @@ class Sampling:
         default=None, converter=_structured_outputs, hash=False
     )
     priority: int = _integer(0, INT64_MIN)  # lower goes first, and preempts
-    cache_salt: str | None = attrs.field(
-        default=None,
-        validator=_check(
-            f"a string of at most {MAX_SALT_LENGTH} characters",
-            lambda value: isinstance(value, str) and len(value) <= MAX_SALT_LENGTH,
-            optional=True,
-        ),
-    )
+    cache_salt: str | None = _text(MAX_SALT_LENGTH)
 
     def __attrs_post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:

@@ -10,6 +10,7 @@ import trio
 
 from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.model.errors import LoadError
+from triolet.scheduler.batch import Statistics
 from triolet.server.common.errors import EngineError, OverloadedError, RequestError
 from triolet.server.common.threads import Threads
 from triolet.server.engine.admission import Admission
@@ -27,6 +28,9 @@ GRACE_AFTER_DEATH = 0.1  # seconds in which readers see the error before their t
 
 
 class EngineCore:
+    """The engine as the HTTP API, `run-batch` and `Engine` use it: `prepare` a request, then
+    `admit` it for the length of a block."""
+
     def __init__(
         self,
         name: str,
@@ -37,13 +41,33 @@ class EngineCore:
     ) -> None:
         """`services` is open for as long as the step thread runs."""
         self.name = name
-        self.bridge = bridge
+        self._bridge = bridge
+        self.capacity = bridge.capacity
         self.encoder = encoder
         self.off_loop = Threads().run
         self._defaults = defaults
         self._services = services
         vocab_size = bridge.capacity.vocab_size
         self._grammars = GrammarCompiler(services, encoder.backend, defaults.end_tokens, vocab_size)
+
+    @property
+    def healthy(self) -> bool:
+        return self._bridge.healthy
+
+    @property
+    def ended(self) -> trio.Event:
+        """Set once the step thread has stopped, died or been given up."""
+        return self._bridge.ended
+
+    def closed_error(self) -> EngineError:
+        return self._bridge.closed_error()
+
+    def statistics(self) -> Statistics:
+        return self._bridge.statistics()
+
+    def check_room(self) -> None:
+        """Raise unless a request could be admitted now."""
+        self._bridge.check_room(1)
 
     async def prepare(self, read: Callable[[], Inputs], *, large: bool = False) -> Request:
         """Call `read` in a thread, then tokenize, validate and compile what it gives.
@@ -57,12 +81,12 @@ class EngineCore:
         return attrs.evolve(request, grammar=grammar)
 
     def admit(self, request: Request, *, packed: bool = True) -> Admission:
-        return Admission(self.bridge, self.encoder.vocabulary, request, self._serve_masks, packed)
+        return Admission(self._bridge, self.encoder.vocabulary, request, self._serve_masks, packed)
 
     def _build(self, read: Callable[[], Inputs]) -> Request:
         inputs = read()
-        self.bridge.check_size(len(inputs.prompts) * inputs.n)
-        return build_request(inputs, self.encoder, self._defaults, self.bridge.capacity)
+        self._bridge.check_size(len(inputs.prompts) * inputs.n)
+        return build_request(inputs, self.encoder, self._defaults, self.capacity)
 
     async def _compile(self, structure: Mapping[str, Any] | None, reply_format: ReplyFormat) -> str:
         def token_of(marker: str) -> int | None:
@@ -70,13 +94,13 @@ class EngineCore:
             return token if token in special else None
 
         try:
-            self.bridge.check_open()
+            self._bridge.check_open()
             special = await self._grammars.special_tokens()
             grammar = await self.off_loop(partial(write_grammar, structure, reply_format, token_of))
             await self._grammars.check(grammar)
             return grammar
         except OSError as error:
-            self.bridge.check_open()
+            self._bridge.check_open()
             raise OverloadedError(f"The server cannot compile a grammar now: {error}") from None
         except GrammarRefused as error:
             problem = str(error)
@@ -86,7 +110,7 @@ class EngineCore:
         raise RequestError(f"{param} cannot be enforced: {problem}", param, "invalid_grammar")
 
     def _serve_masks(self, grammar: str, leases: list[Lease]) -> MaskServer:
-        server = MaskServer(self.bridge, self._grammars, grammar, leases)
+        server = MaskServer(self._bridge, self._grammars, grammar, leases)
         self._services.start_soon(server.run)
         return server
 

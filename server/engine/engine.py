@@ -33,7 +33,7 @@ class Engine:
 
     @property
     def max_model_len(self) -> int:
-        return self._core.bridge.capacity.max_model_len
+        return self._core.capacity.max_model_len
 
     def generate(
         self, prompt: Prompt, sampling: Sampling | None = None
@@ -57,7 +57,7 @@ class Engine:
             return fold([chunk async for chunk in generation])
 
     def statistics(self) -> Statistics:
-        return self._core.bridge.statistics()
+        return self._core.statistics()
 
 
 def core_of(engine: Engine) -> EngineCore:
@@ -75,14 +75,16 @@ async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIte
     settings = EngineOptions(**options)
     name = os.fspath(model)
     # Importing and downloading cannot be interrupted, and hold nothing that needs releasing.
-    parts = await trio.to_thread.run_sync(read_model, name, settings, abandon_on_cancel=True)
+    folder, open_runner, encoder, defaults = await trio.to_thread.run_sync(
+        read_model, name, settings, abandon_on_cancel=True
+    )
     with join_group(settings.tensor_parallel_size) as member:
         async with open_core(
             settings.served_model_name or name,
-            parts.open_runner(member),
-            parts.encoder,
-            parts.defaults,
+            partial(open_runner, member=member),
+            encoder,
+            defaults,
             settings,
-            partial(run_ranks, parts.folder, settings, member),
+            partial(run_ranks, folder, settings, member),
         ) as core:
             yield Engine(core)

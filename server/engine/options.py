@@ -3,7 +3,7 @@
 import attrs
 
 from triolet.model.options import ModelOptions
-from triolet.model.validators import at_least, option, positive
+from triolet.model.validators import integer, option, positive
 
 
 @attrs.frozen(kw_only=True)
@@ -13,7 +13,7 @@ class EngineOptions(ModelOptions):
         None, "A Jinja chat template, or a file that holds one, in place of the model's."
     )
     max_queued_requests: int = option(
-        4096, "Sequences that may wait beyond --max-num-seqs before more are refused.", at_least(0)
+        4096, "Sequences that may wait beyond --max-num-seqs before more are refused.", integer(0)
     )
     step_timeout: float = option(
         60.0,

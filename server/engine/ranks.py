@@ -20,7 +20,7 @@ from triolet.model.parallel.membership import Membership, from_torchrun
 
 @contextmanager
 def join_group(size: int) -> Iterator[Membership]:
-    """This process's place, which is the first."""
+    """Rank 0's membership in the tensor-parallel group."""
     if size == 1:
         yield Membership()
     elif (member := from_torchrun(size)) is not None:
@@ -37,7 +37,7 @@ async def run_ranks(folder: Path, options: ModelOptions, member: Membership) -> 
     """Raises when a rank dies or hangs. Once cancelled, it returns with every child gone."""
     if member.size == 1:
         return
-    from triolet.model.parallel.collectives import run_heartbeat
+    from triolet.model.parallel.heartbeat import run_heartbeat
 
     stop = threading.Event()
 

@@ -4,7 +4,6 @@ import hashlib
 import secrets
 from array import array
 from collections.abc import Iterable, Sequence
-from typing import TypeVar
 
 import attrs
 import numpy as np
@@ -26,7 +25,9 @@ MAX_PROMPT_LOGPROBS = 2**21  # likewise, alternatives included
 GREEDY_BELOW = 1e-5  # dividing logits by less would only overflow
 SMALLEST_PENALTY = 1e-6  # likewise
 
-T = TypeVar("T")
+_PASSED_ON = (attrs.fields_dict(Sampling).keys() & attrs.fields_dict(SamplerSettings)) - {
+    "logit_bias"
+}
 
 
 @attrs.frozen
@@ -107,7 +108,7 @@ def _job(
         raise too_long(capacity.max_model_len, str(len(prompt)), encoded.param)
     return Job(
         prompt,
-        max_tokens=min(room, _either(sampling.max_tokens, room)),
+        max_tokens=room if sampling.max_tokens is None else min(room, sampling.max_tokens),
         stop_ids=stop_ids,
         cache_salt=salt,
         score_prompt=sampling.prompt_logprobs is not None,
@@ -118,34 +119,22 @@ def _job(
 def _shared_settings(
     sampling: Sampling, stop_ids: frozenset[int], defaults: GenerationDefaults, vocab_size: int
 ) -> SamplerSettings:
-    temperature = _either(sampling.temperature, defaults.temperature)
-    top_k = _either(sampling.top_k, defaults.top_k)
-    top_p = _either(sampling.top_p, defaults.top_p)
-    repetition_penalty = _either(sampling.repetition_penalty, defaults.repetition_penalty)
-    greedy = temperature < GREEDY_BELOW or top_k == 1 or top_p == 0
-    return SamplerSettings(
-        temperature=0.0 if greedy else temperature,
-        top_k=top_k if 0 < top_k < vocab_size else 0,
-        top_p=top_p,
-        min_p=_either(sampling.min_p, defaults.min_p),
-        presence_penalty=sampling.presence_penalty,
-        frequency_penalty=sampling.frequency_penalty,
-        repetition_penalty=max(repetition_penalty, SMALLEST_PENALTY),
+    given = {name: value for name in _PASSED_ON if (value := getattr(sampling, name)) is not None}
+    asked = SamplerSettings(**{"temperature": 1.0, **defaults.sampling, **given})
+    greedy = asked.temperature < GREEDY_BELOW or asked.top_k == 1 or asked.top_p == 0
+    return attrs.evolve(
+        asked,
+        temperature=0.0 if greedy else asked.temperature,
+        top_k=asked.top_k if 0 < asked.top_k < vocab_size else 0,
+        repetition_penalty=max(asked.repetition_penalty, SMALLEST_PENALTY),
         logit_bias=logit_bias(sampling.logit_bias),
-        min_tokens=sampling.min_tokens,
         early_bias=logit_bias(sampling.logit_bias, stop_ids) if sampling.min_tokens else None,
-        logprobs=sampling.logprobs,
-        prompt_logprobs=sampling.prompt_logprobs,
     )
 
 
 def _key(seed: int | None, choice: int) -> int:
     seed = secrets.randbits(63) if seed is None else seed
     return int.from_bytes(hashlib.blake2b(f"{seed} {choice}".encode(), digest_size=8).digest())
-
-
-def _either(given: T | None, default: T) -> T:
-    return default if given is None else given
 
 
 def _check_in_vocabulary(tokens: Iterable[int], param: str, vocab_size: int) -> None:

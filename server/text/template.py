@@ -12,9 +12,11 @@ import attrs
 from triolet.server.common.errors import RequestError, invalid
 from triolet.server.common.json_limits import JsonReader, outweighs
 from triolet.server.common.threads import cancellable_in
+from triolet.server.text.call_formats import FORMATS, HERMES
 from triolet.server.text.chat import Chat, normalise
 from triolet.server.text.control_tokens import ControlTokens
-from triolet.server.text.tools import FORMATS, HERMES, AllowedCalls, read_calls, spell_out
+from triolet.server.text.tool_fallback import spell_out
+from triolet.server.text.tools import AllowedCalls, read_calls
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast

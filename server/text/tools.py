@@ -1,13 +1,14 @@
-"""The tools of a request, the formats in which models call them, and a stand-in for neither."""
+"""Reads and checks a request's tool definitions and its `tool_choice`."""
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import attrs
 
 from triolet.server.common.errors import invalid
+from triolet.server.text.call_formats import CallFormat
 from triolet.server.text.chat import Chat
 
 MAX_TOOLS = 1024
@@ -23,51 +24,6 @@ class Tool:
     name: str
     schema: str  # JSON, so that the caller cannot change it after the check
     strict: bool
-
-
-@attrs.frozen(kw_only=True)
-class CallFormat:
-    """How a family of models writes calls: `sample` is what its template makes of a probe."""
-
-    sample: str
-    opener: str
-    closer: str = ""
-    arguments_key: str = "arguments"
-    bare: bool = False  # the opener is optional, so a call can only be the whole reply
-    listed: bool = False  # one opener, and then a JSON array of calls
-    after_name: tuple[str, str] | None = None  # no object: the name, then an id and the arguments
-    short_ids: bool = False  # the template wants ids of nine letters and digits
-
-    @property
-    def markers(self) -> tuple[str, ...]:
-        """Those that the parser must see, even if they are special tokens."""
-        return () if self.bare else (self.opener, self.closer, *(self.after_name or ()))
-
-
-HERMES = CallFormat(
-    sample=r'<tool_call>\s*\{"name": ?"probe", ?"arguments"',
-    opener="<tool_call>",
-    closer="</tool_call>",
-)
-MISTRAL_LIST = CallFormat(
-    sample=r'\[TOOL_CALLS\]\s*\[\{"name": ?"probe"',
-    opener="[TOOL_CALLS]",
-    listed=True,
-    short_ids=True,
-)
-MISTRAL_NAMED = CallFormat(
-    sample=r"\[TOOL_CALLS\]probe(\[CALL_ID\]\w+)?\[ARGS\]",
-    opener="[TOOL_CALLS]",
-    after_name=("[CALL_ID]", "[ARGS]"),
-    short_ids=True,
-)
-LLAMA = CallFormat(
-    sample=r'\{"name": ?"probe", ?"parameters": ?\{"key": ?"value"',
-    opener="<|python_tag|>",
-    arguments_key="parameters",
-    bare=True,
-)
-FORMATS = (HERMES, MISTRAL_LIST, MISTRAL_NAMED, LLAMA)
 
 
 @attrs.frozen
@@ -154,46 +110,3 @@ def _name_of(tool: Any) -> Any:
         case {"function": {"name": name}}:
             return name
     return None
-
-
-def spell_out(
-    messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]], has_system: bool
-) -> list[dict[str, Any]]:
-    """Put tools, calls and results into plain turns, for a template that knows none of them."""
-    turns: list[tuple[dict[str, Any], list[str]]] = []
-    after_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
-        if is_result:
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            message = {"role": "user", "content": result}
-        elif calls := message.get("tool_calls"):
-            written = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
-            content = "\n".join(filter(None, [message["content"], *written]))
-            message = {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
-        # Many templates want turns to alternate.
-        texts = turns.pop()[1] if after_result and message["role"] == "user" else []
-        texts.append(message["content"])
-        turns.append((message, texts))
-        after_result = is_result
-    plain = [message | {"content": "\n".join(texts)} for message, texts in turns]
-    if not tools:
-        return plain
-    listing = "\n".join(_json(tool["function"]) for tool in tools)
-    guide = (
-        f"You can call these functions:\n<tools>\n{listing}\n</tools>\n"
-        "To call one, reply with its name and arguments in this form:\n"
-        '<tool_call>\n{"name": "function name", "arguments": {"parameter": "value"}}\n'
-        "</tool_call>\n"
-        "Its result comes back between <tool_response> and </tool_response>."
-    )
-    first = plain[0]
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{guide}"}, *plain[1:]]
-    if has_system:
-        return [{"role": "system", "content": guide}, *plain]
-    return [first | {"content": f"{guide}\n\n{first['content']}"}, *plain[1:]]
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=dict)

@@ -176,7 +176,7 @@ def test_container_limits_count(version, tmp_path, monkeypatch):
             "sys/fs/cgroup/cpu/app/cpu.cfs_quota_us": "100000",
             "sys/fs/cgroup/cpu/app/cpu.cfs_period_us": "100000",
         }
-    for name, text in (files | {"proc/meminfo": "MemAvailable: 9 kB"}).items():
+    for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
     assert (machine.available_memory(tmp_path), machine.compute_threads(tmp_path)) == (400, 1)

@@ -156,7 +156,7 @@ async def test_leaving_costs_only_the_step_in_flight(way, stream, shape, phase, 
         gate(batch)
 
     async with open_scene(way, FakeRunner(before_step=before_step, **sizes)) as scene:
-        leases = core_of(scene.engine).bridge._leases
+        leases = core_of(scene.engine)._bridge._leases
         try:
             bystander = await start(
                 scene.neighbour, BYSTANDER, max_tokens=BYSTANDER_TOKENS, stream=True
@@ -208,7 +208,7 @@ async def test_a_client_that_stops_reading_loses_its_generation(way, outcomes):
 
     runner, thaw = FakeRunner(before_step=hold_back), threading.Event()
     async with open_scene(way, runner, stall_timeout=1, receive_buffer=4096) as scene:
-        leases = core_of(scene.engine).bridge._leases
+        leases = core_of(scene.engine)._bridge._leases
         try:
             await start(scene.client, "hello", stream=True, logprobs=20, max_tokens=2000)
             assert await happens(lambda: leases)

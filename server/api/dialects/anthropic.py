@@ -9,7 +9,8 @@ import jiter
 from triolet.server.api.dialects.base import Endpoint, Query, named_event
 from triolet.server.api.dialects.content_blocks import BlockDialect, ContentBlock
 from triolet.server.api.dialects.fields import JsonObject, Refused, read, unsupported
-from triolet.server.api.dialects.openai import SamplingFields, read_format, sampling_of
+from triolet.server.api.dialects.openai import read_format
+from triolet.server.api.dialects.sampling_fields import SamplingFields, sampling_of
 from triolet.server.api.dialects.tokenize import count
 from triolet.server.api.encoding import to_json
 from triolet.server.api.errors import ApiError
@@ -229,7 +230,7 @@ class Messages(_AnthropicErrors, BlockDialect):
         sampling = sampling_of(
             fields,
             max_tokens=fields.max_tokens,
-            stop=fields.stop_sequences or fields.stop,
+            stop=fields.stop_sequences or None,
             structured_outputs=read_format(wanted, param),
         )
         self.stream = fields.stream

@@ -9,12 +9,12 @@ import attrs
 
 from triolet.server.api.dialects.base import Dialect
 from triolet.server.api.dialects.fields import JsonObject, Refused, read
+from triolet.server.api.dialects.sampling_fields import SamplingFields, sampling_of
 from triolet.server.api.encoding import Items, LazyText, json_pieces, to_json
 from triolet.server.api.errors import ApiError
 from triolet.server.common.errors import invalid
 from triolet.server.common.logprobs import Logprob
 from triolet.server.common.output import Chunk, Usage, fold
-from triolet.server.common.sampling import Sampling
 from triolet.server.engine.core import EngineCore
 from triolet.server.engine.request import Inputs
 from triolet.server.text.prompts import Prompt
@@ -38,28 +38,6 @@ REFUSED = {
 class StreamOptions:
     include_usage: bool = False
     continuous_usage_stats: bool = False
-
-
-@attrs.frozen(kw_only=True)
-class SamplingFields:
-    """Passed to `Sampling` as they are, which checks their ranges."""
-
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    repetition_penalty: float | None = None
-    seed: int | None = None
-    stop: str | list[str] | None = None
-    stop_token_ids: list[int] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-    skip_special_tokens: bool | None = None
-    priority: int | None = None
-    cache_salt: str | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -89,11 +67,6 @@ class _Format:
     type: str
     json_schema: _Schema | None = None
     schema: JsonObject | None = None  # where the Responses and Anthropic dialects put it
-
-
-def sampling_of(fields: SamplingFields, **others: Any) -> Sampling:
-    given = {field.name: getattr(fields, field.name) for field in attrs.fields(SamplingFields)}
-    return Sampling(**{name: v for name, v in (given | others).items() if v is not None})
 
 
 def read_format(given: JsonObject | None, param: str) -> JsonObject | None:

@@ -10,8 +10,9 @@ from triolet.server.api.dialects.base import named_event
 from triolet.server.api.dialects.chat import thinking_kwargs
 from triolet.server.api.dialects.content_blocks import BlockDialect, ContentBlock
 from triolet.server.api.dialects.fields import JsonObject, Refused, read, unsupported
-from triolet.server.api.dialects.openai import SamplingFields, read_format, sampling_of
+from triolet.server.api.dialects.openai import read_format
 from triolet.server.api.dialects.responses_input import conversation, qualified
+from triolet.server.api.dialects.sampling_fields import SamplingFields, sampling_of
 from triolet.server.api.encoding import LazyText, encode_once, json_pieces
 from triolet.server.api.errors import ApiError
 from triolet.server.common.errors import invalid
@@ -120,11 +121,11 @@ class Responses(BlockDialect):
             "max_output_tokens": fields.max_output_tokens,
             "metadata": fields.metadata or {},
             "parallel_tool_calls": fields.parallel_tool_calls,
-            "temperature": fields.temperature,
+            "temperature": sampling.temperature,
             "text": {"format": wanted or {"type": "text"}},
             "tool_choice": fields.tool_choice,
             "tools": fields.tools or [],
-            "top_p": fields.top_p,
+            "top_p": sampling.top_p,
         }
         self._settings: JsonObject = {}
         for name, value in settings.items():

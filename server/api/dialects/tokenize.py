@@ -30,7 +30,7 @@ class DetokenizeBody:
 
 def count(core: EngineCore, prompt: Prompt) -> tuple[int, ...]:
     """The ids of a prompt that may be longer than the context: callers ask in order to find out."""
-    return core.encoder.tokenize(prompt, core.bridge.capacity.max_model_len, MAX_CHARACTERS).tokens
+    return core.encoder.tokenize(prompt, core.capacity.max_model_len, MAX_CHARACTERS).tokens
 
 
 class Tokenize(Query):
@@ -50,7 +50,7 @@ class Tokenize(Query):
         backend = self.core.encoder.need_backend("prompt")
         return {
             "count": len(tokens),
-            "max_model_len": self.core.bridge.capacity.max_model_len,
+            "max_model_len": self.core.capacity.max_model_len,
             "tokens": Items(tokens),
             "token_strs": Items(map(backend.id_to_token, tokens))
             if fields.return_token_strs
@@ -66,5 +66,5 @@ class Detokenize(Query):
     def answer(self, body: JsonObject) -> JsonObject:
         tokens = read(DetokenizeBody, body).tokens
         self.core.encoder.need_backend("tokens")
-        check_ids(tokens, self.core.bridge.capacity.vocab_size, "tokens")
+        check_ids(tokens, self.core.capacity.vocab_size, "tokens")
         return {"prompt": self.core.encoder.decode(tokens)}

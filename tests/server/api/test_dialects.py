@@ -60,7 +60,7 @@ async def test_a_disconnect_releases_before_the_next_step(path, stream, phase):
     gate = Gate()
     runner = FakeRunner(before_step=gate, max_num_seqs=1, max_num_batched_tokens=32)
     async with open_fake_server(runner) as server:
-        leases = core_of(server.engine).bridge._leases
+        leases = core_of(server.engine)._bridge._leases
         try:
             async with server.begin(path, request_for(path, "x" * 100, stream=stream)):
                 await gate.arrival()

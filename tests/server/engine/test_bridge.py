@@ -103,7 +103,7 @@ async def test_a_finish_crosses_a_cancel(overlaps):
 async def test_a_report_for_a_reader_that_left_without_a_word_releases_it(overlaps):
     async with open_fake_engine(FakeRunner(overlaps=overlaps, step_seconds=0.001)) as engine:
         core = core_of(engine)
-        (lease,) = core.bridge.submit(await prepare(engine, "x", ENDLESS))
+        (lease,) = core._bridge.submit(await prepare(engine, "x", ENDLESS))
         lease.channel[1].close()
         await lease.released.wait()
         assert_idle(engine)
@@ -267,9 +267,9 @@ async def test_a_frozen_step_blocks_neither_a_cancel_nor_the_exit():
             with trio.CancelScope() as scope:
                 async with engine.generate("x"):
                     await gate.arrival()
-                    health.append(core_of(engine).bridge.healthy)
+                    health.append(core_of(engine).healthy)
                     scope.cancel()
-            health.append(core_of(engine).bridge.healthy)
+            health.append(core_of(engine).healthy)
 
     with pytest.raises(triolet.EngineError, match="no step ended"):
         await use()
@@ -284,7 +284,7 @@ async def test_an_idle_engine_is_not_taken_for_a_frozen_one(mock_clock):
         for _ in range(20):
             mock_clock.jump(10)
             await trio.testing.wait_all_tasks_blocked()
-        assert core_of(engine).bridge.healthy
+        assert core_of(engine).healthy
 
 
 def open_with(open_runner):
@@ -341,7 +341,7 @@ def test_ctrl_c_inside_clean_up_leaks_nothing(moment):
     async def main():
         gate = Gate()
         async with open_fake_engine(FakeRunner(before_step=gate, step_seconds=0.001)) as engine:
-            bridge = core_of(engine).bridge
+            bridge = core_of(engine)._bridge
             release = bridge.release
 
             def interrupted_release(lease):

@@ -109,7 +109,7 @@ async def test_a_sequence_whose_mask_is_late_sits_out_and_no_other_waits(overlap
             assert (await engine.complete("y", PLAIN)).usage.completion_tokens == 30
             steps = runner.steps
             await trio.sleep(1.5)  # longer than the watchdog's patience
-            assert core_of(engine).bridge.healthy
+            assert core_of(engine).healthy
             assert runner.steps <= steps + 1
             assert engine.statistics().running == 1
             matcher.resume()
@@ -160,7 +160,7 @@ async def test_an_errors_kind_does_not_depend_on_its_words():
         block = engine.generate("x")
         async with block as generation:
             await gate.arrival()
-            core_of(engine).bridge.abort((0,), GrammarError("any words"))
+            core_of(engine)._bridge.abort((0,), GrammarError("any words"))
             gate.open()
             with pytest.raises(GrammarError, match="any words"):
                 _ = [chunk async for chunk in generation]

@@ -13,10 +13,11 @@ from triolet.server.api import encoding
 from triolet.server.common import json_limits, json_slices
 from triolet.server.common.output import Chunk, Usage, join
 from triolet.server.text import control_tokens
+from triolet.server.text.call_formats import FORMATS
 from triolet.server.text.detokenizer import Detokenizer
 from triolet.server.text.reply_parser import ReplyParser
 from triolet.server.text.template import ReplyFormat, Thinking
-from triolet.server.text.tools import FORMATS, AllowedCalls, Tool
+from triolet.server.text.tools import AllowedCalls, Tool
 from triolet.server.text.vocabulary import Vocabulary
 
 STRINGS = st.lists(st.sampled_from([*'a"\\\n[{,:é🙂', "\ud83d", "\ude42", "x" * 30])).map("".join)

@@ -1,0 +1,56 @@
+"""How much of a device's memory is free, and how much of that the KV pool may take."""
+
+from typing import Protocol
+
+import attrs
+import torch
+
+from triolet.arithmetic import round_up
+from triolet.kernels.interface import BLOCK_SIZE
+from triolet.model.options import ModelOptions
+from triolet.model.runtime import machine, sizing
+from triolet.model.runtime.interface import Capacity
+
+
+class DeviceMemory(Protocol):
+    def free(self) -> int: ...
+
+    def release_spare(self) -> None:
+        """Give back what the allocator holds unused, which would pass for another program's."""
+
+    def pool_bytes(self, capacity: Capacity, token_bytes: int, free_before: int) -> tuple[int, int]:
+        """The pool's default size, and the most that it may have, now that the model is loaded."""
+
+
+@attrs.frozen
+class HostMemory:
+    ranks: int = 1  # that share it
+
+    def free(self) -> int:
+        return machine.available_memory() // self.ranks
+
+    def release_spare(self) -> None:
+        machine.return_freed_memory()
+
+    def pool_bytes(self, capacity: Capacity, token_bytes: int, free_before: int) -> tuple[int, int]:
+        context, available = capacity.max_model_len, self.free()
+        useful = capacity.limits.max_num_seqs * round_up(context, BLOCK_SIZE) * token_bytes
+        return min(useful, sizing.default_cpu_pool(available, context * token_bytes)), available
+
+
+@attrs.frozen
+class GpuMemory:
+    device: torch.device
+    options: ModelOptions
+
+    def free(self) -> int:
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    def release_spare(self) -> None:
+        torch.cuda.empty_cache()
+
+    def pool_bytes(self, capacity: Capacity, token_bytes: int, free_before: int) -> tuple[int, int]:
+        available, total = torch.cuda.mem_get_info(self.device)
+        share = self.options.gpu_memory_utilization
+        default = sizing.default_gpu_pool(total, free_before, available, share)
+        return default, default if self.options.kv_cache_tokens is None else available

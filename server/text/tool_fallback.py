@@ -1,0 +1,48 @@
+"""The fallback for chat templates that know no tools: it describes them in plain turns."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+
+def spell_out(
+    messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]], has_system: bool
+) -> list[dict[str, Any]]:
+    """Put tools, calls and results into plain turns, for a template that knows none of them."""
+    turns: list[tuple[dict[str, Any], list[str]]] = []
+    after_result = False
+    for message in messages:
+        is_result = message["role"] == "tool"
+        if is_result:
+            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            message = {"role": "user", "content": result}
+        elif calls := message.get("tool_calls"):
+            written = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
+            content = "\n".join(filter(None, [message["content"], *written]))
+            message = {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
+        # Many templates want turns to alternate.
+        texts = turns.pop()[1] if after_result and message["role"] == "user" else []
+        texts.append(message["content"])
+        turns.append((message, texts))
+        after_result = is_result
+    plain = [message | {"content": "\n".join(texts)} for message, texts in turns]
+    if not tools:
+        return plain
+    listing = "\n".join(_json(tool["function"]) for tool in tools)
+    guide = (
+        f"You can call these functions:\n<tools>\n{listing}\n</tools>\n"
+        "To call one, reply with its name and arguments in this form:\n"
+        '<tool_call>\n{"name": "function name", "arguments": {"parameter": "value"}}\n'
+        "</tool_call>\n"
+        "Its result comes back between <tool_response> and </tool_response>."
+    )
+    first = plain[0]
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{guide}"}, *plain[1:]]
+    if has_system:
+        return [{"role": "system", "content": guide}, *plain]
+    return [first | {"content": f"{guide}\n\n{first['content']}"}, *plain[1:]]
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False, default=dict)
