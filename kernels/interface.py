@@ -134,6 +134,8 @@ LOWEST_LOGPROB = -9999.0  # stands for less, since JSON has no infinity
 
 
 class Kernels(Protocol[MatrixT, CacheT]):
+    """The operations of a forward pass and of sampling. plain.py, cpu/ and gpu/ each have all."""
+
     @property
     def device(self) -> torch.device: ...
 

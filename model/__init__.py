@@ -1,1 +1,1 @@
-"""Configs, weight loading, the transformer, sampling and the runner."""
+"""Everything about a model, from its files to a step's sampled tokens."""

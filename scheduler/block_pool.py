@@ -5,7 +5,10 @@ from collections.abc import Sequence
 
 
 class BlockPool:
-    """Counts each block's holders. A block that only the cache remembers is free."""
+    """The ids of the KV blocks: which are held, which are blank, and which are cached.
+
+    Counts each block's holders. A block that only the cache remembers is free.
+    """
 
     def __init__(self, total: int) -> None:
         self.total = total

@@ -1,4 +1,4 @@
-"""Continuous batching under a token budget. Every change to a sequence happens in this file."""
+"""Continuous batching: admits sequences, plans each step, and takes its tokens."""
 
 import math
 from collections import Counter, abc
@@ -6,7 +6,6 @@ from collections import Counter, abc
 from triolet.arithmetic import ceil_div
 from triolet.scheduler.batch import (
     FAILED,
-    PLACEHOLDER,
     Batch,
     Ending,
     Job,
@@ -16,35 +15,23 @@ from triolet.scheduler.batch import (
     Statistics,
 )
 from triolet.scheduler.block_pool import BlockPool
-from triolet.scheduler.budget import SMALLEST_CHUNK, TILE_ROWS, Budget, cost_of, rows_within
-from triolet.scheduler.sequence import Sequence, SequenceGroup
+from triolet.scheduler.budget import Budget
+from triolet.scheduler.planner import StepPlanner
+from triolet.scheduler.prefix_cache import PrefixCache
+from triolet.scheduler.sequence import Sequence
 from triolet.scheduler.turns import Turns
 
 
-class _PartialBatch:
-    """A batch being put together, and what is left to spend on it."""
-
-    def __init__(self, left: Budget) -> None:
-        self.left = left
-        self.rows = 0
-        self.cost = 0.0
-        self.spans: dict[int, Span] = {}
-        self.claims: dict[bytes, Sequence] = {}  # who is computing each block
-
-    def spend(self, rows: int, logit_rows: int, cost: float) -> None:
-        self.rows += rows
-        self.cost += cost
-        self.left.rows -= rows
-        self.left.logit_rows -= logit_rows
-        self.left.cost -= cost
-
-
 class Scheduler:
-    """Call `schedule`, run the batch, then `commit` it. One more batch may be launched between."""
+    """Owns every sequence and KV block, and decides what each step computes.
+
+    Call `schedule`, run the batch, then `commit` it. One more batch may be launched between.
+    """
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
         self.pool = BlockPool(limits.num_blocks)
+        self._cache = PrefixCache(self.pool, limits.block_size)
         self._turns = Turns(limits)
         self.running, self.waiting = self._turns.running, self._turns.waiting
         self._batch_number = 0
@@ -70,21 +57,11 @@ class Scheduler:
             self.pool.release(sequence.blocks)
 
     def schedule(self, rows: int, cost: float = math.inf) -> Batch:
-        """Plan a step of at most `rows` rows. It is empty if nothing can advance just now.
-
-        Every request that is decoding gets a row, whatever that costs. The requests that want more
-        share what is left of `cost`.
-        """
+        """Plan a step of at most `rows` rows and about `cost`. It is empty if none can advance."""
         self._batch_number += 1
-        started = self._admit()
-        plan = _PartialBatch(Budget(rows, self.limits.max_logit_rows, cost))
-        if wanting := self._decode(plan):
-            plan.left.cost = max(plan.left.cost, SMALLEST_CHUNK)
-            self._share(wanting, plan)
-        if self.limits.max_draft_rows:
-            self._add_drafts(plan)
-        spans = tuple([plan.spans[key] for key in self.running if key in plan.spans])
-        return Batch(self._batch_number, spans, started, plan.cost)
+        started, budget = self._admit(), Budget(rows, self.limits.max_logit_rows, cost)
+        parts = self.limits, self._turns, self._cache, self.preempt
+        return StepPlanner(self._batch_number, budget, *parts).plan(started)
 
     def owners(self, batch: Batch) -> list[Sequence | None]:
         """Each span's sequence, unless it ended or was preempted after the batch was planned."""
@@ -114,7 +91,7 @@ class Scheduler:
                 own, counts = sampled[row : row + logit_rows], sequence.paused_at != batch.number
                 progress.append(self._accept(sequence, span, own, row, counts))
             else:
-                self._mark_computed(sequence, span.end)
+                self._cache.mark_computed(sequence, span.end)
             row += logit_rows
         self._totals["generated"] += usual
         return progress
@@ -130,7 +107,7 @@ class Scheduler:
             kv_blocks_total=self.pool.total,
             preemptions=totals["preemptions"],
             prompt_tokens=totals["prompt"],
-            cached_prompt_tokens=totals["cached"],
+            cached_prompt_tokens=self._cache.hit_tokens,
             generated_tokens=totals["generated"],
             draft_tokens=totals["drafted"],
             accepted_draft_tokens=totals["accepted"],
@@ -175,7 +152,7 @@ class Scheduler:
             if is_new:
                 started.append(sequence.id)
                 self._totals["prompt"] += len(sequence.job.prompt)
-            self._take_cached(sequence)
+            self._cache.take_hits(sequence)
         return tuple(started)
 
     def _has_room_for(self, sequence: Sequence) -> bool:
@@ -184,174 +161,8 @@ class Scheduler:
             return False
         size = self.limits.block_size
         owed = sum([max(0, ceil_div(s.known, size) - len(s.blocks)) for s in self.running.values()])
-        in_use = sum(self.pool.holders(block) > 0 for block in self._cached_blocks(sequence))
+        in_use = sum(self.pool.holders(block) > 0 for block in self._cache.hits(sequence))
         return self._blocks_for(sequence.known) - in_use + owed <= self.pool.free
-
-    def _decode(self, plan: _PartialBatch) -> list[Sequence]:
-        """Give each group one row of decoding. Returns the sequences that still want rows."""
-        wanting: list[Sequence] = []
-        longest_waiting: dict[SequenceGroup, Sequence] = {}
-        size, usual, positions = self.limits.block_size, 0, 0.0
-        for key, sequence in self.running.items():
-            start, known, group = sequence.launched, sequence.known, sequence.group
-            if (  # the usual case, kept short: one more token, in a block that it already has
-                start + 1 == known < sequence.max_length
-                and start % size
-                and len(group.running) == 1
-                and not sequence.paused
-                and usual < plan.left.rows
-            ):
-                token = sequence.tokens[start] if start < len(sequence.tokens) else PLACEHOLDER
-                plan.spans[key] = Span(key, start, (token,), sequence.blocks, 1)
-                sequence.launched, sequence.known = known, known + 1
-                usual, positions = usual + 1, positions + start
-                continue
-            self._take_cached(sequence)
-            if wanted := sequence.rows_wanted:
-                wanting.append(sequence)
-            rival = longest_waiting.get(group)
-            if wanted == 1 and (rival is None or sequence.scheduled_at < rival.scheduled_at):
-                longest_waiting[group] = sequence
-        if usual:
-            plan.spend(usual, usual, usual * self._cost(round(positions / usual), 1))
-        for sequence in longest_waiting.values():
-            if plan.left.rows > 0 and sequence.id in self.running:
-                self._advance(sequence, plan, 1)
-        return [s for s in wanting if s.id in self.running and s.id not in plan.spans]
-
-    def _share(self, wanting: list[Sequence], plan: _PartialBatch) -> None:
-        """The groups that want least go first, so a short prompt shares the next step. Half is
-        held back for the oldest group of the best priority, so a long prompt still finishes."""
-        for sequence in wanting:
-            if not self._at_block_boundary(sequence):
-                self._follows(sequence, plan)  # it cannot take another's copy of its next block
-        by_age = sorted(wanting, key=lambda sequence: sequence.group.priority)
-        if (oldest := next((s for s in by_age if not self._follows(s, plan)), None)) is None:
-            return
-        groups: dict[SequenceGroup, list[Sequence]] = {}
-        for sequence in by_age:
-            groups.setdefault(sequence.group, []).append(sequence)
-        demands = {group: self._demand(sequences) for group, sequences in groups.items()}
-        held = plan.left.half(at_most=demands[oldest.group])
-        plan.left.add(held, -1)
-        for group in sorted(groups, key=lambda group: (group.waiting > 0, demands[group].cost)):
-            if group is oldest.group:
-                plan.left.cost = max(plan.left.cost, 0)  # another's last row may have overdrawn it
-                plan.left.add(held)
-            # Choices that are decoding take turns, and go before prompts.
-            turns = sorted(groups[group], key=lambda s: (s.rows_wanted > 1, _last_turn(s)))
-            for sequence in turns:
-                if plan.left.spent:
-                    break
-                if sequence.id in self.running and not self._follows(sequence, plan):
-                    self._advance(sequence, plan, self._affordable_rows(sequence, plan))
-
-    def _demand(self, sequences: list[Sequence]) -> Budget:
-        demand = Budget(0, 0, 0.0)
-        for sequence in sequences:
-            rows, start = sequence.rows_wanted, sequence.launched
-            logit_rows = sequence.known - max(start, sequence.first_logit)
-            demand.add(Budget(rows, logit_rows, self._cost(start, rows)))
-        return demand
-
-    def _affordable_rows(self, sequence: Sequence, plan: _PartialBatch) -> int:
-        start, left = sequence.launched, plan.left
-        rows = min(sequence.rows_wanted, left.rows)
-        if self._cost(start, rows) > left.cost + 1e-6:  # a demand that was held back must fit
-            rows = rows_within(left.cost, start, self.limits.attention_cost)
-            rows -= (plan.rows + rows) % TILE_ROWS if rows > 2 * TILE_ROWS else 0
-        return min(rows, max(0, sequence.first_logit - start) + left.logit_rows)
-
-    def _advance(self, sequence: Sequence, plan: _PartialBatch, rows: int) -> None:
-        """Give a sequence its next rows, and the blocks for them, preempting if need be."""
-        start, end = sequence.launched, sequence.launched + rows
-        if not rows:
-            return
-        while end > len(sequence.blocks) * self.limits.block_size:
-            if self.pool.free:
-                sequence.blocks += (self.pool.allocate(),)
-                continue
-            victim = self._turns.victim()
-            assert victim is not None
-            self.preempt(victim.id)
-            plan.spans.pop(victim.id, None)
-            if victim is sequence:
-                return
-        logit_rows = max(0, end - max(start, sequence.first_logit))
-        tokens = tuple(sequence.tokens[start:end]) or (PLACEHOLDER,)
-        plan.spans[sequence.id] = Span(sequence.id, start, tokens, sequence.blocks, logit_rows)
-        plan.spend(rows, logit_rows, self._cost(start, rows))
-        sequence.launched, sequence.scheduled_at = end, self._batch_number
-        if end == sequence.known:
-            sequence.known += 1
-
-    def _at_block_boundary(self, sequence: Sequence) -> bool:
-        held = len(sequence.blocks) * self.limits.block_size
-        return sequence.launched == sequence.computed == held
-
-    def _take_cached(self, sequence: Sequence) -> None:
-        if not self._at_block_boundary(sequence) or not (hits := self._cached_blocks(sequence)):
-            return
-        size = self.limits.block_size
-        for block in hits:
-            self.pool.share(block)
-        sequence.blocks += hits
-        sequence.launched = sequence.computed = len(sequence.blocks) * size
-        if len(sequence.tokens) == len(sequence.job.prompt):
-            # After a preemption, the same tokens must not count twice.
-            gain = min(len(hits) * size, max(0, sequence.computed - sequence.cached_tokens))
-            sequence.cached_tokens += gain
-            self._totals["cached"] += gain
-
-    def _follows(self, sequence: Sequence, plan: _PartialBatch) -> bool:
-        """Whether it should wait for another that is computing its next block. If none is, it
-        claims that block."""
-        index = sequence.computed // self.limits.block_size
-        if (index + 1) * self.limits.block_size > len(sequence.tokens):
-            return False
-        leader = plan.claims.setdefault(sequence.digest(index), sequence)
-        return (
-            leader is not sequence
-            and leader.id in self.running
-            and self._at_block_boundary(sequence)
-            and index < sequence.first_logit // self.limits.block_size
-        )
-
-    def _cached_blocks(self, sequence: Sequence) -> tuple[int, ...]:
-        hits = []
-        for index in range(len(sequence.blocks), sequence.first_logit // self.limits.block_size):
-            if (block := self.pool.find(sequence.digest(index))) is None:
-                break
-            hits.append(block)
-        return tuple(hits)
-
-    def _add_drafts(self, plan: _PartialBatch) -> None:
-        """Spend spare rows and free blocks on guesses. A guess never preempts anyone."""
-        left = plan.left
-        for index, span in enumerate(list(plan.spans.values())):
-            spare = min(self.limits.max_draft_rows - plan.rows, left.rows, left.logit_rows)
-            if spare <= 0 or left.spent:
-                return
-            sequence = self.running[span.sequence_id]
-            if len(span.tokens) > 1 or span.end != len(sequence.tokens):
-                continue
-            if sequence.paused_for == span.end:
-                continue  # or it might wait again, for the masks of new guesses
-            room = (len(sequence.blocks) + self.pool.free) * self.limits.block_size - span.end
-            each = self._cost(span.end, 2) - self._cost(span.end, 1)
-            share = int(min(ceil_div(spare, len(plan.spans) - index), left.cost / each))
-            limit = min(share, room, sequence.max_length - span.end - 1)
-            if limit <= 0 or not (drafts := sequence.drafter.propose(sequence.tokens, limit)):
-                continue
-            while len(sequence.blocks) < self._blocks_for(span.end + len(drafts)):
-                sequence.blocks += (self.pool.allocate(),)
-            tokens = span.tokens + drafts
-            plan.spans[sequence.id] = Span(
-                sequence.id, span.start, tokens, sequence.blocks, len(tokens), len(drafts)
-            )
-            # How far it gets is known only at the commit; until then it has nothing to launch.
-            sequence.launched = sequence.known
-            plan.spend(len(drafts), len(drafts), each * len(drafts))
 
     def _accept(
         self, sequence: Sequence, span: Span, sampled: abc.Sequence[int], row: int, counts: bool
@@ -391,7 +202,7 @@ class Scheduler:
         elif span.drafts and counts:
             self._settle_drafts(sequence, span.drafts, accepted=generated - 1)
         else:
-            self._mark_computed(sequence, end)
+            self._cache.mark_computed(sequence, end)
         if ending is not None:
             self.release(sequence.id)
         return Progress(sequence.id, row, scored, generated, sequence.cached_tokens, ending)
@@ -399,26 +210,12 @@ class Scheduler:
     def _settle_drafts(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         sequence.known = len(sequence.tokens)
         sequence.launched = sequence.known - 1
-        self._mark_computed(sequence, sequence.launched)
+        self._cache.mark_computed(sequence, sequence.launched)
         kept = self._blocks_for(sequence.computed)
         self.pool.release(sequence.blocks[kept:])
         sequence.blocks = sequence.blocks[:kept]
         self._totals["drafted"] += drafted
         self._totals["accepted"] += accepted
 
-    def _mark_computed(self, sequence: Sequence, computed: int) -> None:
-        size = self.limits.block_size
-        for index in range(sequence.computed // size, computed // size):
-            self.pool.remember(sequence.blocks[index], sequence.digest(index))
-        sequence.computed = computed
-
     def _blocks_for(self, tokens: int) -> int:
         return ceil_div(tokens, self.limits.block_size)
-
-    def _cost(self, start: int, rows: int) -> float:
-        return cost_of(start, rows, self.limits.attention_cost)
-
-
-def _last_turn(sequence: Sequence) -> int:
-    """Prompts do not take turns: the oldest is finished first."""
-    return sequence.scheduled_at if sequence.rows_wanted == 1 else 0

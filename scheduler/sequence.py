@@ -19,7 +19,11 @@ class SequenceGroup:
 
 
 class Sequence:
-    """`computed <= launched <= known`, apart from drafts: each count chases the next."""
+    """One choice of one prompt: its tokens, its KV blocks, and how far it has got.
+
+    `known` counts its tokens, `launched` those that were put in a step, and `computed` those whose
+    step has ended. Apart from drafts, `computed <= launched <= known`: each chases the next.
+    """
 
     def __init__(self, sequence_id: int, job: Job, group: SequenceGroup, block_size: int) -> None:
         self.id = sequence_id
@@ -47,6 +51,11 @@ class Sequence:
     def first_logit(self) -> int:
         """The first position whose logits are wanted; no cache hit may skip it."""
         return self.scored if self.scored < len(self.job.prompt) - 1 else self.known - 1
+
+    @property
+    def at_block_boundary(self) -> bool:
+        """Whether its blocks are all full and computed, so that a cached one could follow them."""
+        return self.launched == self.computed == len(self.blocks) * self._block_size
 
     @property
     def rows_wanted(self) -> int:

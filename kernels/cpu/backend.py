@@ -29,6 +29,8 @@ from triolet.kernels.interface import (
 
 
 class CpuKernels:
+    """`Kernels` compiled with Numba, and run on a pool of threads."""
+
     device = torch.device("cpu")
     dtype = torch.float32
 

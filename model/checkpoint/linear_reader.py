@@ -37,6 +37,8 @@ def cut(span: range) -> slice:
 
 @attrs.frozen
 class LinearReader:
+    """Reads a `WeightSlice` as floats, or unpacks it from a quantized format."""
+
     source: TensorSource
     format: QuantizationFormat | None
     transposed: bool = False

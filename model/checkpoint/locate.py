@@ -21,6 +21,8 @@ _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 @attrs.frozen
 class Checkpoint:
+    """A model that is on disk and can be run."""
+
     folder: Path
     architecture: Architecture
     has_tokenizer: bool  # only a dummy may lack one

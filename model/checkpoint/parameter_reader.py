@@ -29,6 +29,8 @@ from triolet.model.quantization.regroup import alike, stack
 
 
 class ParameterReader:
+    """Reads one rank's slice of each tensor, and has the kernels pack it."""
+
     def __init__(
         self,
         shard: Shard,

@@ -52,6 +52,8 @@ class LayerConfig:
 
 @attrs.frozen(kw_only=True)
 class Architecture:
+    """A model's sizes and features, read from config.json. It holds no weights."""
+
     config: PreTrainedConfig  # for the rotary frequencies
     vocab_size: int
     hidden_size: int

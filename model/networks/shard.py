@@ -27,6 +27,8 @@ def check_ranks(arch: Architecture, ranks: int) -> None:
 
 @attrs.frozen
 class Shard:
+    """The heads, inner units and vocabulary that one rank holds. A lone rank holds all."""
+
     arch: Architecture
     rank: int = 0
     ranks: int = 1

@@ -68,6 +68,8 @@ class Sampled(NamedTuple):
 
 @attrs.frozen(kw_only=True)
 class Capacity:
+    """The sizes of a loaded model, which the scheduler and every request must keep to."""
+
     limits: Limits
     vocab_size: int
     max_model_len: int  # fits the pool
@@ -81,7 +83,10 @@ class StepOutOfMemory(Exception):
 
 
 class Runner(Protocol):
-    """Used by one thread, as `forward`, `sample`, `forward`, ... Holds nothing per sequence."""
+    """What the step loop runs batches on: a real model, or a test's fake.
+
+    Used by one thread, as `forward`, `sample`, `forward`, ... Holds nothing per sequence.
+    """
 
     @property
     def capacity(self) -> Capacity: ...

@@ -55,7 +55,10 @@ def buckets_up_to(sequences: int) -> tuple[int, ...]:
 
 
 class Stager:
-    """With no `buckets`, every step is replayed at its own size; with some, only decode steps."""
+    """Writes each batch into the input buffer, padded if it is to be replayed.
+
+    With no `buckets`, every step is replayed at its own size; with some, only decode steps.
+    """
 
     def __init__(self, capacity: Capacity, buckets: Sequence[int] | None) -> None:
         self.has_placeholders = False

@@ -1,1 +1,1 @@
-"""The Quart app."""
+"""The HTTP API: routes, access, bodies, replies, metrics and the request log."""

@@ -22,6 +22,8 @@ def _digest(key: str) -> bytes:
 
 
 class Access:
+    """Checks a request's API key and origin, and gives its CORS headers."""
+
     def __init__(self, options: ApiOptions) -> None:
         key = options.api_key
         if key is None and (key := os.environ.get(API_KEY_VARIABLE)) is not None:

@@ -102,6 +102,8 @@ class _Lifespan(TrioASGILifespan):
 
 
 class App(QuartTrio):
+    """The HTTP API over one engine, as an ASGI application."""
+
     asgi_http_class = _Connection
     asgi_lifespan_class = _Lifespan
     service: ServerState

@@ -20,6 +20,8 @@ Cause = Literal[
 
 
 class ApiError(Exception):
+    """An HTTP error: its status, its message, and the outcome that the log gives it."""
+
     def __init__(
         self,
         status: int,

@@ -24,6 +24,8 @@ CHUNK_BYTES, LOGPROB_BYTES = 1024, 8  # about what each holds while it waits to 
 
 
 class Exchange:
+    """Handles one POST: reads its body, prepares and admits it, and writes the reply."""
+
     def __init__(
         self, service: ServerState, endpoint: Endpoint, request: HttpRequest, record: RequestLog
     ) -> None:

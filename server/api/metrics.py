@@ -47,6 +47,8 @@ class Histogram:
 
 
 class Metrics(Collector):
+    """The counters and histograms of one application, and the text of /metrics."""
+
     def __init__(self, core: EngineCore, prefix: str) -> None:
         self._core = core
         self._prefix = prefix

@@ -28,6 +28,8 @@ def failure_headers(failure: ApiError) -> dict[str, str]:
 
 
 class Responder:
+    """Sends one request's status line, headers and body."""
+
     def __init__(
         self, send: Callable[[Any], Awaitable[None]], headers: Headers, record: RequestLog
     ) -> None:

@@ -16,6 +16,8 @@ MAX_LOGGED = 128  # characters of anything that a client chose
 
 
 class SequenceLog:
+    """One sequence's times and token counts, for the metrics and the log line."""
+
     def __init__(self, metrics: Metrics, arrived: float, lease: Lease, job: Job) -> None:
         self.lease = lease
         self.usage = Usage(len(job.prompt), 0, 0)
@@ -51,6 +53,8 @@ class SequenceLog:
 
 
 class RequestLog:
+    """Collects what happens to one HTTP request, and logs it as one line at the end."""
+
     def __init__(self, method: str, path: str) -> None:
         self.id: str | None = None  # only a request for the model's work has one
         self.label: str | None = None  # what the caller called it

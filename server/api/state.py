@@ -18,6 +18,8 @@ Abort = Callable[[ApiError], None]
 
 
 class ServerState:
+    """The engine, options, metrics and requests in progress of one application."""
+
     def __init__(self, core: EngineCore, options: ApiOptions) -> None:
         self.core = core
         self.options = options

@@ -11,6 +11,8 @@ _LOOSE_CHUNKS = 32
 
 
 class Transcripts:
+    """The chunks of each of a request's sequences."""
+
     def __init__(self, sequences: int) -> None:
         self.chunks: list[list[Chunk]] = [[] for _ in range(sequences)]
         self._joined = [0] * sequences  # how many of a sequence's chunks are joins

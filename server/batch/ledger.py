@@ -21,6 +21,8 @@ _ID = re.compile(r"batch_req_(\d{1,10})_([0-9a-f]{16})")
 
 
 class Ledger:
+    """Appends records to the output, and knows which lines already have one."""
+
     def __init__(self, file: BinaryIO) -> None:
         self.done = self.failed = 0
         self._file = file

@@ -18,6 +18,8 @@ _local = threading.local()
 
 
 class Threads:
+    """One engine's worker threads for parsing and tokenizing."""
+
     def __init__(self) -> None:
         # Apart, so that an ordinary request never waits behind large ones.
         self._ordinary = trio.CapacityLimiter(4)

@@ -1,1 +1,1 @@
-"""The engine: a Trio half, a thread half, and text in and out."""
+"""The engine: a Trio half that owns requests, and a thread half that owns sequences."""

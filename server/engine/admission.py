@@ -8,6 +8,7 @@ from triolet.server.engine.bridge import Bridge, Lease
 from triolet.server.engine.generation import Generation
 from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.request import Request
+from triolet.server.text.chunks import ChunkBuilder
 from triolet.server.text.vocabulary import Vocabulary
 
 Reader = Callable[[int, Generation], Awaitable[None]]
@@ -60,9 +61,15 @@ class Admission:
 
     def generation(self, index: int) -> Generation:
         """Ask once for each sequence."""
-        lease, request = self.leases[index], self._request
-        job = request.jobs[index]
-        return Generation(self._bridge, lease, job, request, self._vocabulary, self._packed)
+        request = self._request
+        builder = ChunkBuilder(
+            request.jobs[index],
+            request.sampling,
+            request.reply_format,
+            self._vocabulary,
+            self._packed,
+        )
+        return Generation(self._bridge, self.leases[index], builder)
 
     async def read_all(self, reader: Reader) -> None:
         """Run `reader` on each sequence, in a task that is made when the one before has started.

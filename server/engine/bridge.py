@@ -44,7 +44,10 @@ class _StoppedWhileLoading(BaseException):
 
 
 class Lease:
-    """A sequence's channel. The step thread may hold the sequence until `released` is set."""
+    """Trio's claim on one sequence, with its channel of reports.
+
+    The step thread may hold the sequence until `released` is set.
+    """
 
     def __init__(self, sequence_id: int, first_id: int) -> None:
         self.sequence_id = sequence_id
@@ -79,6 +82,8 @@ class Lease:
 
 
 class Bridge:
+    """Trio's side of the step thread: sends it commands, hands out its reports, and watches it."""
+
     capacity: Capacity  # set once `loaded` is, unless loading failed
 
     def __init__(self, max_queued: int, step_timeout: float) -> None:

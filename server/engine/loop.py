@@ -46,6 +46,8 @@ class _Launched:
 
 
 class StepLoop:
+    """The step thread's loop: take commands, schedule, run the model, commit, and report."""
+
     def __init__(
         self, runner: Runner, inbox: SimpleQueue[Command], publish: Callable[[Update], None]
     ) -> None:

@@ -16,7 +16,9 @@ from triolet.server.text.grammar.process import GrammarProcess, GrammarRefused
 
 
 class MaskServer:
-    """A task of the engine's nursery, so that masks come whether or not anyone is reading.
+    """Passes one request's `MaskRequest`s to its grammar process, and the masks back.
+
+    A task of the engine's nursery, so that masks come whether or not anyone is reading.
 
     The block that admitted the request stops it, and waits until it is `done`.
     """

@@ -8,7 +8,10 @@ FIRST_BUDGET = 64
 
 
 class Pacer:
-    """`budget` is what the next step may cost, in the scheduler's unit."""
+    """Learns from each step's time how much the next may compute.
+
+    `budget` is what the next step may cost, in the scheduler's unit.
+    """
 
     def __init__(self, target_seconds: float | None) -> None:
         self._target = target_seconds

@@ -22,7 +22,9 @@ def encode(tokenizer: Tokenizer, text: str, add_special_tokens: bool = False) ->
 
 
 class ControlTokens:
-    """A spelling travels through the template as a placeholder, so any that comes out is its own.
+    """Tokenizes a rendered chat so that only the template's own control tokens act as such.
+
+    A spelling travels through the template as a placeholder, so any that comes out is its own.
 
     Those are then given secret names, and the text goes in one piece to a twin of the tokenizer
     that knows the control tokens by these names alone. Whitespace and word boundaries are thus

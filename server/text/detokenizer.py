@@ -9,7 +9,10 @@ from triolet.server.text.vocabulary import Vocabulary
 
 
 class Detokenizer:
-    """Holds back a partial character, and text that may turn out to begin a stop string."""
+    """Turns one sequence's tokens into text, up to its first stop string.
+
+    Holds back a partial character, and text that may turn out to begin a stop string.
+    """
 
     def __init__(
         self, vocabulary: Vocabulary, sampling: Sampling, markers: Iterable[str] = ()

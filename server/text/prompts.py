@@ -81,6 +81,8 @@ def _read_template(given: str) -> str:
 
 
 class PromptEncoder:
+    """The model's tokenizer and chat template, behind checks on a prompt's size."""
+
     def __init__(self, tokenizer: "PreTrainedTokenizerFast | None") -> None:
         self.backend = None if tokenizer is None else tokenizer.backend_tokenizer
         self.vocabulary = Vocabulary(self.backend)

@@ -95,6 +95,8 @@ class _Cursor:
 
 
 class ReplyParser:
+    """`feed` it a reply's text, and `take` the reasoning, text and tool calls that are certain."""
+
     def __init__(self, reply_format: ReplyFormat, structured: bool) -> None:
         self.thinking = False
         self.called = False  # there was a call, and the last one was written to its end

@@ -63,6 +63,8 @@ PLAIN = ReplyFormat()
 
 
 class ChatTemplate:
+    """A model's Jinja template, and what probing it has shown about tools and reasoning."""
+
     def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
         self._tokenizer = tokenizer
         given = tokenizer.chat_template

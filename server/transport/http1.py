@@ -16,6 +16,8 @@ _MAX_PIPELINED = 1024 * 1024
 
 
 class Http1(H11Protocol):
+    """One HTTP/1.1 connection's parser and state."""
+
     connection: h11.Connection
     stream: HTTPStream | None
 

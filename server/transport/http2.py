@@ -65,6 +65,8 @@ class _Stream:
 
 
 class Http2(H2Protocol):
+    """One HTTP/2 connection's parser and streams."""
+
     def __init__(self, link: Link, *args: Any) -> None:
         super().__init__(*args)
         self.connection = _Connection(self.connection.config)

@@ -20,6 +20,8 @@ _PEER_VANISHED = (errno.ETIMEDOUT, errno.EHOSTUNREACH, errno.ENETUNREACH)
 
 
 class Link:
+    """A connection's socket, with the buffer that its one writer task empties."""
+
     def __init__(self, stream: Stream, stall_timeout: float) -> None:
         self.stream = stream
         plain = stream.transport_stream if isinstance(stream, trio.SSLStream) else stream

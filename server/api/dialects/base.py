@@ -64,7 +64,10 @@ class Query(Endpoint):
 
 
 class Dialect(Endpoint):
-    """Streamed, it is asked for `opening`, `frames` and then `closing` or `error_frames`."""
+    """A route that generates: it parses its body into `Inputs`, and serializes the chunks.
+
+    Streamed, it is asked for `opening`, `frames` and then `closing` or `error_frames`.
+    """
 
     heartbeat: ClassVar[str] = ": heartbeat\n\n"
     request: Request  # set before anything is serialized

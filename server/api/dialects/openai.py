@@ -88,6 +88,8 @@ def _token_keys(bias: dict[str, float] | None) -> dict[int, float] | None:
 
 
 class OpenAiDialect(Dialect):
+    """A dialect whose reply is a list of choices."""
+
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 

@@ -42,7 +42,10 @@ class _Index:
 
 
 class GrammarCompiler:
-    """Its methods raise `GrammarRefused` for a grammar's fault, and `OSError` for the machine's."""
+    """One engine's grammar processes, and its cache of compiled grammars.
+
+    Its methods raise `GrammarRefused` for a grammar's fault, and `OSError` for the machine's.
+    """
 
     def __init__(
         self,

@@ -30,6 +30,8 @@ class Lost(OSError):
 
 
 class GrammarProcess:
+    """The socket to one grammar process. Closing it kills the process."""
+
     def __init__(self, ours: socket.socket) -> None:
         self._socket = trio.socket.from_stdlib_socket(ours)
         self._received = bytearray()
