@@ -81,29 +81,28 @@ class StepPlanner:
         return [s for s in wanting if s.id in self._running and s.id not in self._spans]
 
     def _share(self, wanting: list[Sequence]) -> None:
-        """The groups that want least go first, so a short prompt shares the next step. Half is
-        held back for the oldest group of the best priority, so a long prompt still finishes."""
+        """Those that want least go first, so a short prompt shares the next step. Half is held
+        back for the oldest prompt of the best priority, so a long prompt still finishes."""
         for sequence in wanting:
             if not sequence.at_block_boundary:
                 self._follows(sequence)  # it cannot take another's copy of its next block
-        by_age = sorted(wanting, key=lambda sequence: sequence.group.priority)
-        if (oldest := next((s for s in by_age if not self._follows(s)), None)) is None:
+        # Prompts in order; then the choices that are decoding, which take turns.
+        line = sorted(wanting, key=lambda s: (_last_turn(s), s.group.priority))
+        if (first := next((s for s in line if not self._follows(s)), None)) is None:
             return
-        groups: dict[SequenceGroup, list[Sequence]] = {}
-        for sequence in by_age:
-            groups.setdefault(sequence.group, []).append(sequence)
-        demands = {group: self._demand(sequences) for group, sequences in groups.items()}
-        held = self._left.half(at_most=demands[oldest.group])
+        # A request's prompts and its choices claim apart, or endless choices could hold the half.
+        claimants: dict[tuple[SequenceGroup, bool], list[Sequence]] = {}
+        for sequence in line:
+            claimants.setdefault((sequence.group, sequence.rows_wanted > 1), []).append(sequence)
+        demands = {key: self._demand(sequences) for key, sequences in claimants.items()}
+        favoured = first.group, first.rows_wanted > 1
+        held = self._left.half(at_most=demands[favoured])
         self._left.add(held, -1)
-        for group in sorted(groups, key=lambda group: (group.waiting > 0, demands[group].cost)):
-            if group is oldest.group:
-                self._left.cost = max(
-                    self._left.cost, 0
-                )  # another's last row may have overdrawn it
+        for key in sorted(claimants, key=lambda key: (key[0].waiting > 0, demands[key].cost)):
+            if key == favoured:
+                self._left.cost = max(self._left.cost, 0)  # a last row may have overdrawn it
                 self._left.add(held)
-            # Choices that are decoding take turns, and go before prompts.
-            turns = sorted(groups[group], key=lambda s: (s.rows_wanted > 1, _last_turn(s)))
-            for sequence in turns:
+            for sequence in claimants[key]:
                 if self._left.spent:
                     break
                 if sequence.id in self._running and not self._follows(sequence):
@@ -196,4 +195,4 @@ class StepPlanner:
 
 def _last_turn(sequence: Sequence) -> int:
     """Prompts do not take turns: the oldest is finished first."""
-    return sequence.scheduled_at if sequence.rows_wanted == 1 else 0
+    return sequence.scheduled_at if sequence.rows_wanted == 1 else -1

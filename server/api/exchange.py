@@ -1,5 +1,6 @@
 """The life of one request: upload, preparation, admission and reply, all in one nursery."""
 
+from collections.abc import Callable
 from functools import partial
 
 import trio
@@ -45,13 +46,16 @@ class Exchange:
         async with trio.open_nursery() as timer:
             if (timeout := self._service.options.request_timeout) is not None:
                 timer.start_soon(self._time_out, timeout)
-            with self._service.tracking(self.abort):
+            # What a reply repeats of its body is held until the reply has been written.
+            with self._service.tracking(self.abort), self._service.body_allowance() as reserve:
                 async with trio.open_nursery() as self._nursery:
                     try:
                         with self._working:
-                            await self._conclude(await self._work())
+                            await self._conclude(await self._work(reserve))
                     except Exception as error:
-                        self._fail(api_error_of(error))
+                        self._fail(failure := api_error_of(error))
+                        # Also if it came too late to tell, while the reply was being serialized.
+                        self._record.failure = self._record.failure or failure
                         forget_locals(error)
                     finally:
                         self._concluded = True  # the nursery may close: nothing more can start
@@ -93,7 +97,7 @@ class Exchange:
             body = to_json(self._endpoint.error_body(failure))
             self._nursery.start_soon(self._responder.send_json, body, failure)
 
-    async def _work(self) -> LazyText:
+    async def _work(self, reserve_echo: Callable[[int], None]) -> LazyText:
         """Returns the whole reply, or what is left of a streamed one."""
         service, core, endpoint = self._service, self._core, self._endpoint
         if service.draining:
@@ -112,9 +116,8 @@ class Exchange:
             assert isinstance(endpoint, Dialect)
             read = endpoint.read
             endpoint.request = await core.prepare(lambda: read(self._parse(body)), large=large)
-        with service.body_allowance() as reserve:
-            reserve(endpoint.echoed_bytes)
-            return await self._generate(endpoint)
+        reserve_echo(endpoint.echoed_bytes)
+        return await self._generate(endpoint)
 
     def _parse(self, raw: bytearray) -> JsonObject:
         try:

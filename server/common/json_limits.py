@@ -75,26 +75,26 @@ class JsonReader:
             self._count(int(commas), int(colons), int(opens.sum()))
 
 
-_encode = json.JSONEncoder(allow_nan=False, default=dict).iterencode
-
-
 def write_json(value: Any, most: int) -> str:
-    """Raises `TooLarge` as soon as the text is longer than `most`."""
-    pieces, size = [], 0
-    for piece in _encode(value):
-        pieces.append(piece)
-        if (size := size + len(piece)) > most:
-            raise TooLarge(f"has more than {most} characters")
-    return "".join(pieces)
+    """Raises `TooLarge` if the text is longer than `most`. A huge value is not written at all."""
+    # Every value takes two characters or more.
+    if (
+        outweighs(value, most // 2)
+        or len(text := json.dumps(value, allow_nan=False, default=dict)) > most
+    ):
+        raise TooLarge(f"has more than {most} characters")
+    return text
 
 
 def outweighs(value: Any, most: int) -> bool:
-    """Whether it has more than `most` values. Long strings and numbers count as several."""
+    """Whether it has more than `most` values. Those that are slow to write count as several."""
     pending = [value]
     while pending and most >= 0:
         value, most = pending.pop(), most - 1
         if isinstance(value, str):
-            most -= len(value) // 64
+            most -= len(value) // 8
+        elif isinstance(value, float):
+            most -= 15
         elif isinstance(value, int):
             most -= value.bit_length() // 8
         elif isinstance(value, Mapping | list | tuple):

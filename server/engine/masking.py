@@ -62,6 +62,10 @@ class MaskServer:
     async def _answer(self, matcher: GrammarProcess, first: MaskRequest) -> None:
         waiting = self._requests.statistics().current_buffer_used
         requests = [first, *(self._requests.receive_nowait() for _ in range(waiting))]
+        # One that has ended since it asked is about to lose its matcher, and must not get another.
+        requests = [
+            each for each in requests if not self._leases[each.sequence_id].released.is_set()
+        ]
         ended = [key for key in self._matched if self._leases[key].released.is_set()]
         self._matched.difference_update(ended)
         self._matched.update(request.sequence_id for request in requests)

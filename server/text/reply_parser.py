@@ -41,7 +41,7 @@ class _Cursor:
 
     def skip(self, characters: str = _SPACE) -> Reading[None]:
         while (char := (yield from self.peek())) and char in characters:
-            self.at += 1
+            self.at = len(self.text) - len(self.text[self.at :].lstrip(characters))
 
     def take(self, marker: str) -> Reading[bool]:
         """Read the marker and any space before it, or else nothing."""
@@ -57,15 +57,20 @@ class _Cursor:
 
     def pass_on(self, emit: Callable[[str], None], marker: str | None = None) -> Reading[bool]:
         """Emit all up to the marker and the space before it, or up to the end if none comes."""
-        while marker is None or (found := self.text.find(marker)) < 0:
-            self.at = len(self.text)
-            if marker is not None and not self.ended:
-                self.at = len(self.text[: start_of_partial(self.text, marker)].rstrip(_SPACE))
-            emit(self.cut())
+        spaces: list[str] = []  # set aside, so that a long run of them is not read again and again
+        while marker is None or marker not in self.text:
+            waiting = None if self.ended else marker
+            self.at = start_of_partial(self.text, waiting) if waiting else len(self.text)
+            read = self.cut()
+            if (certain := read.rstrip(_SPACE) if waiting else read) or not waiting:
+                emit("".join([*spaces, certain]))
+                spaces.clear()
+            spaces.append(read[len(certain) :])
             if self.ended:
                 return False
             yield
-        self.at = len(self.text[:found].rstrip(_SPACE))
+        self.text = "".join([*spaces, self.text])
+        self.at = len(self.text[: self.text.index(marker)].rstrip(_SPACE))
         emit(self.cut())
         return True
 

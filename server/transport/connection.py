@@ -1,6 +1,7 @@
 """One accepted connection, from the TLS handshake to the close. Replaces Hypercorn's TCPServer."""
 
 import math
+import time
 from typing import Any
 
 import trio
@@ -15,6 +16,8 @@ from triolet.server.transport.http1 import Http1
 from triolet.server.transport.http2 import Http2
 from triolet.server.transport.link import Link, Stream
 from triolet.server.transport.requests import Requests, logger
+
+COSTLY_READ_SECONDS = 0.02
 
 
 async def serve_connection(
@@ -55,6 +58,12 @@ async def _handshake(link: Link) -> str | None:
     return alpn
 
 
+async def _give_way(seconds: float) -> None:
+    """One read can hold thousands of tiny frames. Others need several turns of the loop to be
+    answered, so they get as long as it took before this connection reads again."""
+    await trio.sleep(seconds)
+
+
 class _Connection:
     def __init__(
         self,
@@ -91,12 +100,15 @@ class _Connection:
         while data := await self._link.read():
             if self._link.closing:
                 continue
+            began = time.thread_time()  # all this connection's own, since no handling suspends
             try:
                 await self._protocol.handle(RawData(data))
             except H2ProtocolAssumedError as switch:
                 await self._switch_to_http2(switch.data)
             except H2CProtocolRequiredError as switch:
                 await self._switch_to_http2(switch.data, switch.headers, switch.settings)
+            if (spent := time.thread_time() - began) > COSTLY_READ_SECONDS:
+                await _give_way(spent)
             await self._requests.wait_for_room()
         await self._on_event(Closed())
 

@@ -117,6 +117,24 @@ def test_costly_choices_take_turns_and_leave_a_newcomer_its_share():
     assert_all_finish_unchanged(harness)
 
 
+@pytest.mark.parametrize("own_prompts", [0, 3])
+def test_choices_that_go_on_for_ever_leave_a_long_prompt_half(own_prompts):
+    harness = Harness(blocks=2000, sequences=16, logit_rows=16, attention=0.05)
+    choices = harness.add_request([range(200)] * 12 + [[7] * 20] * own_prompts, 300)
+    while not all(harness.replies[key] for key in choices[:12]):
+        harness.step()
+    whole = cost_of(0, 150, 0.05)
+    assert steps_to_first_token(harness, harness.add([9] * 150), cost=80) < whole / 20
+
+
+def test_two_requests_of_costly_choices_both_keep_going():
+    harness = Harness(blocks=2000, sequences=16, logit_rows=16, attention=0.05)
+    keys = [key for own in (1, 2) for key in harness.add_request([[own] * 200] * 8, 300)]
+    while not all(harness.replies[key] for key in keys):
+        harness.step()
+    assert {key for _ in range(5) for key in rows_of(harness.step(cost=80))} == set(keys)
+
+
 def test_every_stream_and_some_prefill_get_rows_whatever_they_cost():
     harness = Harness(blocks=200)
     streams = [harness.add([own], 9) for own in range(6)]

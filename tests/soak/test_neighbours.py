@@ -21,10 +21,17 @@ HEALTH_LIMIT, FIRST_TOKEN_LIMIT = 0.25, 1.0
 HEAD = b"POST %s HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: %d\r\n\r\n"
 
 
-async def send_and_discard(address, path, body, statuses):
+def requests(*sizes):
+    """Each as it goes on the wire."""
+    for name, path, body, status in catalogue(*sizes):
+        yield name, HEAD % (path.encode(), len(body)) + body, status
+    head = b"POST /tokenize HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n"
+    yield "a body in one-byte chunks", head + b"1\r\n \r\n" * 5_000_000, None
+
+
+async def send_and_discard(address, request, statuses):
     async with await trio.open_tcp_stream(address.host, address.port) as stream:
-        await stream.send_all(HEAD % (path.encode(), len(body)))
-        await stream.send_all(body)
+        await stream.send_all(request)
         async for data in stream:
             statuses[:] = statuses or [int(data.split()[1])]
 
@@ -65,7 +72,7 @@ async def test_costly_neighbours():
         print(
             f"\n{'neighbour':32} status  /health  first token  MiB after ({resident(process):.0f})"
         )
-        for name, path, body, expected in catalogue(len(tokenizer), context, tokenizer.vocab["a"]):
+        for name, request, expected in requests(len(tokenizer), context, tokenizer.vocab["a"]):
             if ONLY not in name:
                 continue
             health, first, statuses, done = [], [], [], trio.Event()
@@ -73,7 +80,7 @@ async def test_costly_neighbours():
                 nursery.start_soon(probe, time_health, server, health, 0.02, done)
                 nursery.start_soon(probe, time_first_token, server, first, 0.5, done)
                 with trio.move_on_after(SECONDS):
-                    await send_and_discard(server.address, path, body, statuses)
+                    await send_and_discard(server.address, request, statuses)
                 await trio.sleep(1)  # its release is part of its cost
                 done.set()
             worst[name] = max(health), max(first)

@@ -50,6 +50,9 @@ def catalogue(vocab_size, context, letter_a):
     def schema(value):
         return {"type": "json_schema", "json_schema": {"schema": value}}
 
+    def offering(parameters):
+        return {"messages": say(), "tools": [{"function": {"name": "f", "parameters": parameters}}]}
+
     everything = {str(token): 0.5 for token in range(vocab_size)}
     many = [ids(2) for _ in range(2048)]
     fullest = ids(context - 1)
@@ -95,6 +98,25 @@ def catalogue(vocab_size, context, letter_a):
             {"messages": say([{"type": "text", "text": "a"}] * 200_000)},
             400,
         ),
+        (
+            "520,000 fractions in a tool",
+            CHAT,
+            offering({"enum": [1.2345678901234567e-300] * 520_000}),
+            400,
+        ),
+        ("the largest tool", CHAT, offering({"title": "🙂" + "\x7f" * 4_000_000}), 400),
+        (
+            "31 MiB of schema",
+            COMPLETIONS,
+            long(guided_json={"title": "🙂" + "\x7f" * 31 * MIB}),
+            400,
+        ),
+        (
+            "31 MiB of system prompt",
+            MESSAGES,
+            {"system": "🙂" + " " * 31 * MIB, "messages": say()},
+            400,
+        ),
         ("262,144 sequences", COMPLETIONS, long(prompt=many, n=128), 400),
         ("4,096 sequences", COMPLETIONS, long(prompt=many, n=2, stream=True), 200),
         ("the best priority", COMPLETIONS, long(prompt=many, priority=-(2**63)), 200),
@@ -116,7 +138,8 @@ def catalogue(vocab_size, context, letter_a):
             200,
         ),
         ("tokenize 2M emoji", "/tokenize", {"prompt": "🙂" * 2**21}, 400),
-        ("detokenize 2M ids", "/detokenize", {"tokens": ids(2_000_000)}, 200),
+        ("detokenize 2M ids", "/detokenize", {"tokens": ids(2_000_000)}, 400),
+        ("detokenize 1M ids", "/detokenize", {"tokens": ids(1_000_000)}, 200),
     ]
     for name, path, body, status in entries:
         yield name, path, json.dumps(body, ensure_ascii=False).encode(), status

@@ -11,6 +11,7 @@ from triolet.server.engine.core import EngineCore
 from triolet.server.text.prompts import Prompt, TextPrompt, check_ids
 
 MAX_CHARACTERS = 2**21  # and as many tokens, unless the context could hold more
+MAX_TEXT_BYTES = 2**23
 
 
 @attrs.frozen(kw_only=True)
@@ -67,4 +68,6 @@ class Detokenize(Query):
         tokens = read(DetokenizeBody, body).tokens
         self.core.encoder.need_backend("tokens")
         check_ids(tokens, self.core.capacity.vocab_size, "tokens")
+        if sum(len(self.core.encoder.vocabulary.piece(token)) for token in tokens) > MAX_TEXT_BYTES:
+            raise invalid("tokens", f"stand for more than {MAX_TEXT_BYTES} bytes of text")
         return {"prompt": self.core.encoder.decode(tokens)}

@@ -14,15 +14,20 @@ from tests.support.costly import MIB, STOPS, calling, empty_arrays
 from tests.support.dialects import PATHS, request_for
 from tests.support.fake import FakeRunner, Gate, open_fake_engine
 from tests.support.hosts import count_tasks, happens
+from tests.support.http1 import open_http1
 from tests.support.oracle import prepare
 from tests.support.server import CHAT, COMPLETIONS, RESPONSES, answer_of, open_fake_server, say
-from tests.support.tokenizer import CHAT_TEMPLATE, VOCAB_SIZE, byte_tokenizer
+from tests.support.tokenizer import CHAT_TEMPLATE, EOS, VOCAB_SIZE, byte_tokenizer
 from triolet.model.runtime.interface import LogitRow
 from triolet.model.runtime.sampler import plan_sampling
 from triolet.server.api import encoding, replies, transcripts
 from triolet.server.engine.engine import core_of
 from triolet.server.text import control_tokens, prompts
+from triolet.server.text.call_formats import HERMES
 from triolet.server.text.detokenizer import Detokenizer
+from triolet.server.text.reply_parser import ReplyParser
+from triolet.server.text.template import ReplyFormat
+from triolet.server.text.tools import AllowedCalls
 from triolet.server.text.vocabulary import Vocabulary
 
 
@@ -129,11 +134,22 @@ async def test_a_text_that_is_far_too_long_is_never_tokenized_whole(monkeypatch)
         (lambda: {"messages": calling(empty_arrays(10**6))}, "messages[1]"),
         (lambda: {"messages": calling(empty_arrays(10**5), calls=10)}, "messages[1]"),
         (lambda: {"messages": calling({"a": [10**4000] * 700})}, "messages"),
+        (lambda: {"messages": calling({"a": [0.5] * 40_000})}, "messages"),
+        (lambda: {"tools": [{"function": {"name": "f", "description": "a" * 5 * MIB}}]}, "tools"),
         (lambda: {"guided_json": empty_arrays(10**6)}, "guided_json"),
         (lambda: {"guided_json": "[" * 65 + "]" * 65}, "guided_json"),
         (lambda: {"guided_regex": "a" * (MIB + 1)}, "guided_regex"),
     ],
-    ids=["arguments", "many calls", "integers", "schema", "deep schema", "regex"],
+    ids=[
+        "arguments",
+        "many calls",
+        "integers",
+        "fractions",
+        "description",
+        "schema",
+        "deep schema",
+        "regex",
+    ],
 )
 async def test_the_bodys_limits_apply_inside_its_strings(fields, param):
     body = json.dumps({"messages": say()} | fields()).encode()
@@ -143,6 +159,44 @@ async def test_the_bodys_limits_apply_inside_its_strings(fields, param):
             assert measure()[1] < 45  # a million lists are 60 MiB
     assert answer.status == 400
     assert answer.error["param"].startswith(param)
+
+
+async def test_detokenizing_has_a_limit_on_the_text(monkeypatch):
+    monkeypatch.setattr("triolet.server.api.dialects.tokenize.MAX_TEXT_BYTES", 25)
+    async with open_fake_server() as server:
+        assert (await server.post("/detokenize", {"tokens": [EOS] * 2})).status == 200
+        assert (await server.post("/detokenize", {"tokens": [EOS] * 3})).error["param"] == "tokens"
+
+
+def test_spaces_that_may_precede_a_call_are_not_read_again():
+    calls = AllowedCalls(HERMES, (), False, True, False)
+    parser = ReplyParser(ReplyFormat(None, calls), structured=False)
+    for _ in range(100):
+        parser.feed(" " * 80)
+        assert not parser._cursor.text
+    parser.feed("x")
+    assert parser.take()[1] == " " * 8000 + "x"
+
+
+async def test_a_connection_gives_way_after_a_read_of_tiny_chunks(monkeypatch):
+    pauses = []
+
+    async def give_way(seconds):
+        pauses.append(seconds)
+
+    monkeypatch.setattr("triolet.server.transport.connection._give_way", give_way)
+    head = b"POST /tokenize HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n"
+    async with open_fake_server() as server, open_http1(server.address) as client:
+        await client.stream.send_all(head + b"1\r\n \r\n" * 30_000 + b"0\r\n\r\n")
+        assert (await client.stream.receive_some()).startswith(b"HTTP/1.1 400")
+    assert pauses
+
+
+async def test_a_fault_while_a_reply_is_serialized_is_no_success(monkeypatch):
+    monkeypatch.setattr("triolet.server.api.dialects.openai.fold", None)
+    async with open_fake_server() as server:
+        assert (await server.post(COMPLETIONS, {"prompt": "a"})).status == 500
+        assert await server.ended("error") == 1
 
 
 async def test_a_namespace_is_not_copied_into_each_of_its_tools():
@@ -181,6 +235,7 @@ REFUSALS = {
     "wrong type": {"stream": "yes", "user": BALLAST},
     "too long": {"prompt": BALLAST, "input": BALLAST, "messages": say(BALLAST)},
     "bad range": {"temperature": -1, "user": BALLAST},
+    "large schema": {"guided_json": {"title": BALLAST}},
     "no such model": {"model": "other", "user": BALLAST},
     "accepted": {"user": BALLAST},
 }

@@ -12,8 +12,10 @@ import triolet
 from tests.support.costly import chained_gbnf, chained_schema, optional_properties
 from tests.support.fake import FakeRunner, Gate, assert_idle, open_fake_engine, script
 from tests.support.hosts import count_resources, happens
+from tests.support.oracle import prepare
 from triolet.server.common.errors import GrammarError
 from triolet.server.engine.engine import core_of
+from triolet.server.engine.messages import MaskRequest
 from triolet.server.text.grammar import compiler
 from triolet.server.text.grammar.process import GrammarProcess
 
@@ -115,6 +117,23 @@ async def test_a_sequence_whose_mask_is_late_sits_out_and_no_other_waits(overlap
             matcher.resume()
             assert text + "".join([chunk.text async for chunk in generation]) == alone
         assert_idle(engine)
+
+
+async def test_a_choice_that_ends_while_it_waits_for_a_mask_spares_the_others():
+    async with open_fake_engine(FakeRunner(step_seconds=0.002)) as engine:
+        core = core_of(engine)
+        async with core.admit(await prepare(engine, "x", under(regex="1[a-z]{50}"), 2)) as both:
+            staying, leaving = both.generation(0), both.leases[1]
+            text = (await anext(staying)).text
+            (matcher,) = generations()[2]
+            matcher.suspend()
+            # Once this has run, the task that asks for masks is stuck on an earlier request.
+            await engine.complete("y", PLAIN)
+            leaving.mask_requests.send_nowait(MaskRequest(leaving.sequence_id, (ord("a"),), ()))
+            core._bridge.release(leaving)
+            await leaving.released.wait()
+            matcher.resume()
+            assert len(text + "".join([chunk.text async for chunk in staying])) == 51
 
 
 async def test_leaving_kills_the_matcher_whatever_it_is_doing():
