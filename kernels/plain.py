@@ -53,6 +53,8 @@ def normalise(x: Tensor, norm: Norm) -> Tensor:
 
 @attrs.frozen
 class PlainKernels:
+    """`Kernels` in plain torch: slow, but it runs anywhere. The others are tested against it."""
+
     device: torch.device
     dtype: torch.dtype
 

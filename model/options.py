@@ -15,6 +15,8 @@ Speculation = Literal["off", "ngram"]
 
 @attrs.frozen(kw_only=True)
 class ModelOptions:
+    """The options that every rank needs. `EngineOptions` adds rank 0's own."""
+
     revision: str | None = option(None, "Branch, tag or commit of a model on the hub.")
     dtype: DType = option("auto", "Type of the weights; auto keeps the stored one.", one_of(DType))
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")

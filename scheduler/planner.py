@@ -86,8 +86,7 @@ class StepPlanner:
         for sequence in wanting:
             if not sequence.at_block_boundary:
                 self._follows(sequence)  # it cannot take another's copy of its next block
-        # Prompts in order; then the choices that are decoding, which take turns.
-        line = sorted(wanting, key=lambda s: (_last_turn(s), s.group.priority))
+        line = sorted(wanting, key=_place_in_line)
         if (first := next((s for s in line if not self._follows(s)), None)) is None:
             return
         # A request's prompts and its choices claim apart, or endless choices could hold the half.
@@ -193,6 +192,7 @@ class StepPlanner:
         return cost_of(start, rows, self._limits.attention_cost)
 
 
-def _last_turn(sequence: Sequence) -> int:
-    """Prompts do not take turns: the oldest is finished first."""
-    return sequence.scheduled_at if sequence.rows_wanted == 1 else -1
+def _place_in_line(sequence: Sequence) -> tuple[bool, int, int]:
+    """Prompts, which keep their order; then the choices that are decoding, which take turns."""
+    is_decoding = sequence.rows_wanted == 1
+    return is_decoding, sequence.group.priority, sequence.scheduled_at if is_decoding else 0

@@ -33,7 +33,7 @@ def blamed_on(url: str) -> Iterator[None]:
         raise ClientError(f"{url} does not answer as OpenAI does: {error!r}") from error
 
 
-class Reply:
+class StreamedReply:
     """Iterating gives the JSON of each server-sent event, up to [DONE]."""
 
     def __init__(self, stream: trio.abc.Stream, connection: h11.Connection) -> None:
@@ -53,7 +53,7 @@ class Reply:
             body += event.data
         return bytes(body)
 
-    def __aiter__(self) -> "Reply":
+    def __aiter__(self) -> "StreamedReply":
         return self
 
     async def __anext__(self) -> Any:
@@ -77,7 +77,9 @@ class Reply:
 
 
 @asynccontextmanager
-async def open_reply(url: str, api_key: str | None, body: object = None) -> AsyncIterator[Reply]:
+async def open_reply(
+    url: str, api_key: str | None, body: object = None
+) -> AsyncIterator[StreamedReply]:
     """POST `body`, or GET without one, and expect a 200. Leaving the block disconnects."""
     with blamed_on(url):
         parts = urlsplit(url)
@@ -100,7 +102,7 @@ async def open_reply(url: str, api_key: str | None, body: object = None) -> Asyn
             connection = h11.Connection(h11.CLIENT)
             events = head, h11.Data(data), h11.EndOfMessage()
             await stream.send_all(b"".join(connection.send(event) or b"" for event in events))
-            reply = Reply(stream, connection)
+            reply = StreamedReply(stream, connection)
             if (status := await reply.status()) != 200:
                 text = " ".join((await reply.read()).decode(errors="replace").split())
                 raise ClientError(f"{url} answered {status}: {text[:300]}")

@@ -85,15 +85,15 @@ async def serve_on(
         try:
             task_status.started(address)
             await _first_of(shutdown_trigger, core.ended.wait)
-            app.service.drain()
+            app.state.drain()
             with trio.move_on_after(hosting.shutdown_timeout):
-                await _first_of(app.service.wait_until_idle, core.ended.wait)
+                await _first_of(app.state.wait_until_idle, core.ended.wait)
             if core.ended.is_set():
                 with trio.move_on_after(FAREWELL):  # requests report the engine's own error
-                    await app.service.wait_until_idle()
+                    await app.state.wait_until_idle()
         finally:
-            app.service.drain()
-            app.service.end_requests()
+            app.state.drain()
+            app.state.end_requests()
             stop.set()
     if core.ended.is_set():
         raise core.closed_error()

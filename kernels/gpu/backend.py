@@ -18,6 +18,8 @@ INTERPRETED: bool = triton.knobs.runtime.interpret
 
 
 class TritonKernels:
+    """`Kernels` in Triton and cuBLAS. A captured step is a CUDA graph."""
+
     def __init__(
         self, device: torch.device, dtype: torch.dtype, deterministic: bool, is_hopper: bool = False
     ) -> None:

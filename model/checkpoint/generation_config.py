@@ -17,9 +17,7 @@ class GenerationDefaults:
     """What applies where a request does not say."""
 
     end_tokens: frozenset[int] = frozenset()
-    sampling: Mapping[str, Any] = attrs.field(
-        factory=dict
-    )  # fields of `Sampling`, which checks them
+    sampling: Mapping[str, Any] = attrs.field(factory=dict)  # fields of `Sampling`, unchecked
 
 
 def read_defaults(folder: Path, tokenizer_eos: int | None) -> GenerationDefaults:
@@ -32,7 +30,9 @@ def read_defaults(folder: Path, tokenizer_eos: int | None) -> GenerationDefaults
     if not all(end is None or isinstance(end, int) for end in ends):
         raise LoadError(f"eos_token_id in {path} must be a token id or a list of them")
     sampling = {name: given[name] for name in _HONOURED if given.get(name) is not None}
-    if isinstance(top_k := sampling.get("top_k"), float) and abs(top_k) < 2**63:
-        sampling["top_k"] = int(top_k)
+    # Those who write these files spell numbers in every way that JSON has.
+    sampling |= {name: int(value) for name, value in sampling.items() if isinstance(value, bool)}
+    if isinstance(top_k := sampling.get("top_k"), int | float) and abs(top_k) <= 2**63:
+        sampling["top_k"] = min(int(top_k), 2**63 - 1)
     end_tokens = frozenset(end for end in ends if end is not None and end >= 0)
     return GenerationDefaults(end_tokens=end_tokens, sampling=sampling)

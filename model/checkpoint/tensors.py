@@ -84,6 +84,8 @@ def _open(path: Path) -> Iterator[Any]:
 
 
 class StoredTensors:
+    """The tensors in a folder's safetensors files."""
+
     def __init__(self, folder: Path) -> None:
         if (folder / SINGLE_FILE).exists():  # as for transformers: an index beside it is stale
             files = [SINGLE_FILE]

@@ -35,9 +35,8 @@ class TensorParallelGroup:
         self._hosts = self._devices = gloo_group(store, member, FOREVER)
         if device.type == "cuda":
             if member.local_size == member.size:
-                os.environ.setdefault(
-                    "NCCL_SOCKET_IFNAME", "lo"
-                )  # NCCL has no other way to hear it
+                # NCCL has no other way to be told.
+                os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
             nccl = distributed.ProcessGroupNCCL
             self._devices = nccl(distributed.PrefixStore("nccl", store), self.rank, self.size)
 

@@ -61,7 +61,10 @@ GPU_DEFAULTS = DeviceDefaults(
 
 @attrs.frozen
 class Backend:
-    """Kernels on a device, with all that loading does differently for them. This one is torch's."""
+    """Kernels on a device, with all that loading does differently for them.
+
+    This base class is for the plain torch kernels.
+    """
 
     kernels: Kernels[Any, Any]
     defaults: DeviceDefaults
@@ -77,7 +80,7 @@ class Backend:
     def weight_bytes(
         self, arch: Architecture, stored: torch.dtype, quantization: str | None
     ) -> int:
-        """It holds every weight as a float."""
+        """The torch kernels hold every weight as a float, quantized or not."""
         return (arch.layer_parameters + arch.table_parameters) * self.kernels.dtype.itemsize
 
     def kv_dtype(self, options: ModelOptions, bound: torch.Tensor) -> torch.dtype:

@@ -47,7 +47,8 @@ class ModelRunner:
     def __init__(self, executor: Executor, buckets: Sequence[int] | None) -> None:
         self.capacity = capacity = executor.capacity
         self.executor = executor
-        self.announces = False  # each step, to the other ranks. While loading, all run their own.
+        # Set on rank 0 once loading has ended. Until then every rank runs the same steps unasked.
+        self.announces = False
         self._stager = Stager(capacity, buckets)
         # Tokens and logprobs share a tensor, so that one copy brings both back.
         size = 2, capacity.limits.max_logit_rows, 1 + MAX_LOGPROBS

@@ -32,7 +32,7 @@ from triolet.server.api.state import ServerState
 from triolet.server.engine.engine import Engine, core_of
 from triolet.server.page.files import page
 
-_RECORD = "triolet.record"
+_REQUEST_LOG = "triolet.request_log"
 _SAFE_LABEL = re.compile(r"[-\w.:/=+]{1,128}", re.ASCII)
 
 
@@ -54,22 +54,22 @@ class _Connection(TrioASGIHTTPConnection):
 
     async def __call__(self, receive: Any, send: Any) -> None:
         scope = cast(dict[str, Any], self.scope)
-        self._record = scope[_RECORD] = RequestLog(scope["method"], scope["path"])
+        self._log = scope[_REQUEST_LOG] = RequestLog(scope["method"], scope["path"])
         try:
             await super().__call__(receive, send)
         finally:
             transport = (scope.get("extensions") or {}).get("triolet.transport", {})
-            self._record.close(
-                self.app.service.metrics,
+            self._log.close(
+                self.app.state.metrics,
                 stalled=transport.get("stalled", False),
                 quiet=scope["path"].removeprefix(scope.get("root_path", "")) in UNGUARDED,
             )
 
     async def _send_response(self, send: Any, response: Any) -> None:
         if isinstance(response, _Deferred):
-            await response.run(Responder(send, encode_headers(response.headers), self._record))
+            await response.run(Responder(send, encode_headers(response.headers), self._log))
         else:
-            self._record.status, self._record.answered = response.status_code, True
+            self._log.status, self._log.answered = response.status_code, True
             await super()._send_response(send, response)
 
 
@@ -106,7 +106,7 @@ class App(QuartTrio):
 
     asgi_http_class = _Connection
     asgi_lifespan_class = _Lifespan
-    service: ServerState
+    state: ServerState
 
     def __init__(
         self, engine: Engine | AbstractAsyncContextManager[Engine], options: ApiOptions
@@ -136,15 +136,15 @@ class App(QuartTrio):
         self.get("/openapi.json")(self._openapi)
 
     def attach(self, engine: Engine) -> None:
-        self.service = ServerState(core_of(engine), self._options)
-        preload(self.service.core)
+        self.state = ServerState(core_of(engine), self._options)
+        preload(self.state.core)
 
     async def _guard(self) -> Response | None:
         current = _current_request()
-        record = _record_of(current)
-        record.label = current.headers.get("X-Request-Id")
+        log = _log_of(current)
+        log.label = current.headers.get("X-Request-Id")
         if current.method == "POST" and (kind := ENDPOINTS.get(current.endpoint or "")):
-            record.id = new_id(kind.id_prefix)
+            log.id = new_id(kind.id_prefix)
         self._access.check_origin(current)
         if is_preflight(current):  # a browser sends no key with it
             return self.response_class(status=204)
@@ -154,8 +154,8 @@ class App(QuartTrio):
 
     async def _add_headers(self, response: Response) -> Response:
         current = _current_request()
-        record = _record_of(current)
-        label = record.label if record.label and _SAFE_LABEL.fullmatch(record.label) else record.id
+        log = _log_of(current)
+        label = log.label if log.label and _SAFE_LABEL.fullmatch(log.label) else log.id
         if label is not None:
             response.headers["X-Request-Id"] = label
         for name, value in self._access.cors_headers(current).items():
@@ -169,7 +169,7 @@ class App(QuartTrio):
             failure = ApiError(error.code or 500, message)
         else:
             failure = api_error_of(error)
-        _record_of(current).failure = failure
+        _log_of(current).failure = failure
         endpoint = ENDPOINTS.get(current.path.rstrip("/"), Endpoint)
         response = self._json(endpoint.error_body(failure), failure.status)
         response.headers.update(failure_headers(failure))
@@ -182,17 +182,17 @@ class App(QuartTrio):
 
     async def _exchange(self, kind: type[Endpoint]) -> Response:
         current = _current_request()
-        record = _record_of(current)
-        assert record.id is not None
-        endpoint = kind(self.service.core, record.id)
-        return _Deferred(Exchange(self.service, endpoint, current, record).run)
+        log = _log_of(current)
+        assert log.id is not None
+        endpoint = kind(self.state.core, log.id)
+        return _Deferred(Exchange(self.state, endpoint, current, log).run)
 
     async def _stored(self, name: str) -> Response:
         raise ApiError(400, f"This route is not supported: {NOT_STORED}.", code="not_stored")
 
     def _card(self) -> JsonObject:
         """One object that both OpenAI's and Anthropic's clients can read."""
-        core, started = self.service.core, self.service.started
+        core, started = self.state.core, self.state.started
         return {
             "id": core.name,
             "object": "model",
@@ -212,23 +212,23 @@ class App(QuartTrio):
         return self._json({"object": "list", "data": [self._card()], "has_more": False})
 
     async def _model(self, name: str) -> Response:
-        if f"/{name}" != self.service.core.name:  # a folder's leading slash gets lost on the way
-            check_model(name, self.service.core)
+        if f"/{name}" != self.state.core.name:  # a folder's leading slash gets lost on the way
+            check_model(name, self.state.core)
         return self._json(self._card())
 
     async def _health(self) -> Response:
-        if not self.service.core.healthy:
+        if not self.state.core.healthy:
             message = "The engine has work and completes no step, or has ended."
             raise ApiError(503, message, code="unhealthy", cause="error")
         return self._json({"status": "ok"})
 
     async def _ready(self) -> Response:
-        if self.service.draining:
+        if self.state.draining:
             raise shutting_down()
         return await self._health()
 
     async def _metrics(self) -> Response:
-        body = self.service.metrics.render()
+        body = self.state.metrics.render()
         return self.response_class(body, content_type=metrics.CONTENT_TYPE)
 
     async def _openapi(self) -> Response:
@@ -239,8 +239,8 @@ def _current_request() -> Request:
     return cast(Request, cast(Any, request)._get_current_object())
 
 
-def _record_of(current: Request) -> RequestLog:
-    return cast(RequestLog, cast(dict[str, Any], current.scope)[_RECORD])
+def _log_of(current: Request) -> RequestLog:
+    return cast(RequestLog, cast(dict[str, Any], current.scope)[_REQUEST_LOG])
 
 
 def create_app(engine: Engine | AbstractAsyncContextManager[Engine], **options: Any) -> QuartTrio:

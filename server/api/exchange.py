@@ -28,13 +28,13 @@ class Exchange:
     """Handles one POST: reads its body, prepares and admits it, and writes the reply."""
 
     def __init__(
-        self, service: ServerState, endpoint: Endpoint, request: HttpRequest, record: RequestLog
+        self, state: ServerState, endpoint: Endpoint, request: HttpRequest, log: RequestLog
     ) -> None:
-        self._service = service
-        self._core = service.core
+        self._state = state
+        self._core = state.core
         self._endpoint = endpoint
         self._request = request
-        self._record = record
+        self._log = log
         self._stream: EventStream | None = None
         self._working = trio.CancelScope()
         self._concluded = False
@@ -44,10 +44,10 @@ class Exchange:
         """Whoever cancels this, on a disconnect or otherwise, releases everything it holds."""
         self._responder = responder
         async with trio.open_nursery() as timer:
-            if (timeout := self._service.options.request_timeout) is not None:
+            if (timeout := self._state.options.request_timeout) is not None:
                 timer.start_soon(self._time_out, timeout)
             # What a reply repeats of its body is held until the reply has been written.
-            with self._service.tracking(self.abort), self._service.body_allowance() as reserve:
+            with self._state.tracking(self.abort), self._state.body_allowance() as reserve:
                 async with trio.open_nursery() as self._nursery:
                     try:
                         with self._working:
@@ -55,13 +55,13 @@ class Exchange:
                     except Exception as error:
                         self._fail(failure := api_error_of(error))
                         # Also if it came too late to tell, while the reply was being serialized.
-                        self._record.failure = self._record.failure or failure
+                        self._log.failure = self._log.failure or failure
                         forget_locals(error)
                     finally:
                         self._concluded = True  # the nursery may close: nothing more can start
             timer.cancel_scope.cancel()
         if self._nursery.cancel_scope.cancelled_caught:
-            self._record.failure = self._record.failure or self._interruption
+            self._log.failure = self._log.failure or self._interruption
 
     def abort(self, failure: ApiError) -> None:
         """End the work and tell the client at once, even if the step in flight never ends."""
@@ -89,7 +89,7 @@ class Exchange:
             return
         self._concluded = True
         self._working.cancel()
-        self._record.failure = failure
+        self._log.failure = failure
         self._endpoint.respell(failure)
         if self._stream is not None and isinstance(self._endpoint, Dialect):
             self._stream.close(self._endpoint.error_frames(failure))
@@ -99,14 +99,14 @@ class Exchange:
 
     async def _work(self, reserve_echo: Callable[[int], None]) -> LazyText:
         """Returns the whole reply, or what is left of a streamed one."""
-        service, core, endpoint = self._service, self._core, self._endpoint
-        if service.draining:
+        state, core, endpoint = self._state, self._core, self._endpoint
+        if state.draining:
             raise shutting_down()
         if isinstance(endpoint, Dialect):
             core.check_room()  # a full server spends nothing on the body
-        with service.body_allowance() as reserve:
+        with state.body_allowance() as reserve:
             reserve(REQUEST_OVERHEAD_BYTES)
-            body = await receive_body(self._request, service.options.stall_timeout, reserve)
+            body = await receive_body(self._request, state.options.stall_timeout, reserve)
             large = len(body) > LARGE_BODY_BYTES
             if isinstance(endpoint, Query):
                 answer = await core.off_loop(
@@ -125,16 +125,16 @@ class Exchange:
         finally:
             raw.clear()  # now, whoever still refers to it
         if isinstance(label := body.get("request_id"), str):
-            self._record.label = self._record.label or label[:256]
+            self._log.label = self._log.label or label[:256]
         self._endpoint.check(body)
         return body
 
     async def _generate(self, dialect: Dialect) -> LazyText:
-        record, metrics, request = self._record, self._service.metrics, dialect.request
+        log, metrics, request = self._log, self._state.metrics, dialect.request
         async with self._core.admit(request) as admission:
-            record.n = request.n
-            record.sequences = [
-                SequenceLog(metrics, record.arrived, lease, job)
+            log.n = request.n
+            log.sequences = [
+                SequenceLog(metrics, log.arrived, lease, job)
                 for lease, job in zip(admission.leases, request.jobs, strict=True)
             ]
             metrics.choices.observe(request.n)
@@ -147,7 +147,7 @@ class Exchange:
             self._stream = stream = EventStream(self._responder)
             stream.put(dialect.opening())
             self._nursery.start_soon(stream.write)
-            if interval := self._service.options.heartbeat_interval:
+            if interval := self._state.options.heartbeat_interval:
                 self._nursery.start_soon(stream.beat, dialect.heartbeat, interval)
             await admission.read_all(partial(self._relay, dialect, stream))
         return dialect.closing()
@@ -155,7 +155,7 @@ class Exchange:
     async def _relay(
         self, dialect: Dialect, stream: EventStream, index: int, generation: Generation
     ) -> None:
-        note = self._record.sequences[index].note
+        note = self._log.sequences[index].note
         async for chunk in generation:
             note(chunk)
             stream.check_backlog()
@@ -169,7 +169,7 @@ class Exchange:
         self, kept: Transcripts, may_nap: bool, index: int, generation: Generation
     ) -> None:
         """Stop strings are found by the reader, so one that has any must keep up."""
-        sequence = self._record.sequences[index]
+        sequence = self._log.sequences[index]
         async for chunk in generation:
             sequence.note(chunk)
             kept.add(index, chunk)

@@ -31,20 +31,20 @@ class Responder:
     """Sends one request's status line, headers and body."""
 
     def __init__(
-        self, send: Callable[[Any], Awaitable[None]], headers: Headers, record: RequestLog
+        self, send: Callable[[Any], Awaitable[None]], headers: Headers, log: RequestLog
     ) -> None:
         self._send = send
         self._headers = headers
-        self._record = record
+        self._log = log
 
     async def send_head(self, status: int, headers: Headers) -> None:
-        self._record.status = status
+        self._log.status = status
         headers = self._headers + headers
         await self._send({"type": "http.response.start", "status": status, "headers": headers})
 
     async def send_body(self, body: bytes, *, last: bool) -> None:
         # Noted first: the task may be cancelled inside its last send, for having finished.
-        self._record.answered = last
+        self._log.answered = last
         await self._send({"type": "http.response.body", "body": body, "more_body": not last})
 
     async def send_json(self, body: LazyText, failure: ApiError | None = None) -> None:

@@ -8,7 +8,7 @@ import attrs
 from tqdm import tqdm
 
 from triolet.server.bench.results import Result, summarise
-from triolet.server.bench.rounds import Round, Target
+from triolet.server.bench.rounds import BenchedServer, Round
 from triolet.server.bench.workloads import WARM_UP, Workload, draw_calls
 from triolet.server.client import first_model
 
@@ -30,7 +30,7 @@ class Comparison:
         for name, given in self.urls.items():
             url = given.rstrip("/").removesuffix("/v1")
             model = self.model or await first_model(url, self.api_key)
-            targets[name] = Target(url, model, self.api_key)
+            targets[name] = BenchedServer(url, model, self.api_key)
             await targets[name].run(draw_calls(WARM_UP, generator, self.vocab_size, 0), clients=2)
         # The servers alternate, so that a machine whose speed drifts favours none of them.
         turns = list(product(self.workloads, range(self.rounds), targets))

@@ -23,7 +23,7 @@ class Round:
 
 
 @attrs.frozen
-class Target:
+class BenchedServer:
     url: str
     model: str
     api_key: str | None

@@ -77,7 +77,7 @@ class JsonReader:
 
 def write_json(value: Any, most: int) -> str:
     """Raises `TooLarge` if the text is longer than `most`. A huge value is not written at all."""
-    # Every value takes two characters or more.
+    # Each unit of weight takes two characters or more.
     if (
         outweighs(value, most // 2)
         or len(text := json.dumps(value, allow_nan=False, default=dict)) > most
@@ -94,7 +94,7 @@ def outweighs(value: Any, most: int) -> bool:
         if isinstance(value, str):
             most -= len(value) // 8
         elif isinstance(value, float):
-            most -= 15
+            most -= len(repr(value)) // 2
         elif isinstance(value, int):
             most -= value.bit_length() // 8
         elif isinstance(value, Mapping | list | tuple):

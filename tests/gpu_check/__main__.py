@@ -111,9 +111,9 @@ async def run_engine(folder):
     from triolet.model.networks.shard import Shard
     from triolet.model.runtime import sizing
 
-    shape, bandwidth, began = describe(CONFIG), read_bandwidth(), time.perf_counter()
-    weights = 2 * (shape.layer_parameters + shape.vocab_size * shape.hidden_size)
-    context = sizing.token_bytes(Shard(shape), 2) * (PROMPT + STEPS // 2)
+    arch, bandwidth, began = describe(CONFIG), read_bandwidth(), time.perf_counter()
+    weights = 2 * (arch.layer_parameters + arch.vocab_size * arch.hidden_size)
+    context = sizing.token_bytes(Shard(arch), 2) * (PROMPT + STEPS // 2)
     async with triolet.open_engine(folder, load_format="dummy", kernels="triton") as engine:
         print(f"Started, with its checks, in {time.perf_counter() - began:.0f} s")
         for batch in BATCHES:

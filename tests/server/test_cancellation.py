@@ -43,7 +43,7 @@ def order(shape, length=20):
 class Scene:
     way: str
     engine: object
-    service: object
+    state: object
     client: object  # of the request that leaves
     neighbour: object  # the same connection, where leaving spares it
 
@@ -56,7 +56,7 @@ class Scene:
             self.client.close()
 
     def requests(self):
-        return len(self.service._requests)
+        return len(self.state._requests)
 
 
 @contextlib.asynccontextmanager
@@ -72,7 +72,7 @@ async def open_scene(way, runner, *, stall_timeout=30, **client_options):
                 open_client(server.address) as other,
             ):
                 neighbour = client if way == "http2-rst-stream" else other
-                scene = Scene(way, engine, app.service, client, neighbour)
+                scene = Scene(way, engine, app.state, client, neighbour)
                 yield scene
                 assert await happens(lambda: not scene.requests())
                 assert_idle(engine)

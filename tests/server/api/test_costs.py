@@ -134,7 +134,7 @@ async def test_a_text_that_is_far_too_long_is_never_tokenized_whole(monkeypatch)
         (lambda: {"messages": calling(empty_arrays(10**6))}, "messages[1]"),
         (lambda: {"messages": calling(empty_arrays(10**5), calls=10)}, "messages[1]"),
         (lambda: {"messages": calling({"a": [10**4000] * 700})}, "messages"),
-        (lambda: {"messages": calling({"a": [0.5] * 40_000})}, "messages"),
+        (lambda: {"messages": calling({"a": [1.234567e-300] * 80_000})}, "messages"),
         (lambda: {"tools": [{"function": {"name": "f", "description": "a" * 5 * MIB}}]}, "tools"),
         (lambda: {"guided_json": empty_arrays(10**6)}, "guided_json"),
         (lambda: {"guided_json": "[" * 65 + "]" * 65}, "guided_json"),
@@ -197,6 +197,12 @@ async def test_a_fault_while_a_reply_is_serialized_is_no_success(monkeypatch):
     async with open_fake_server() as server:
         assert (await server.post(COMPLETIONS, {"prompt": "a"})).status == 500
         assert await server.ended("error") == 1
+
+
+def test_a_schema_is_limited_by_its_real_length():
+    assert triolet.Sampling(structured_outputs={"json": {"enum": [0.5] * 200_000}})
+    with pytest.raises(triolet.RequestError, match="more than 1048576 characters"):
+        triolet.Sampling(structured_outputs={"json": {"enum": [0.5] * 210_000}})
 
 
 async def test_a_namespace_is_not_copied_into_each_of_its_tools():
