@@ -85,15 +85,15 @@ async def serve_on(
         try:
             task_status.started(address)
             await _first_of(shutdown_trigger, core.ended.wait)
-            app.state.drain()
+            app.server_state.drain()
             with trio.move_on_after(hosting.shutdown_timeout):
-                await _first_of(app.state.wait_until_idle, core.ended.wait)
+                await _first_of(app.server_state.wait_until_idle, core.ended.wait)
             if core.ended.is_set():
                 with trio.move_on_after(FAREWELL):  # requests report the engine's own error
-                    await app.state.wait_until_idle()
+                    await app.server_state.wait_until_idle()
         finally:
-            app.state.drain()
-            app.state.end_requests()
+            app.server_state.drain()
+            app.server_state.end_requests()
             stop.set()
     if core.ended.is_set():
         raise core.closed_error()

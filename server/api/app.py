@@ -60,7 +60,7 @@ class _Connection(TrioASGIHTTPConnection):
         finally:
             transport = (scope.get("extensions") or {}).get("triolet.transport", {})
             self._log.close(
-                self.app.state.metrics,
+                self.app.server_state.metrics,
                 stalled=transport.get("stalled", False),
                 quiet=scope["path"].removeprefix(scope.get("root_path", "")) in UNGUARDED,
             )
@@ -106,7 +106,7 @@ class App(QuartTrio):
 
     asgi_http_class = _Connection
     asgi_lifespan_class = _Lifespan
-    state: ServerState
+    server_state: ServerState
 
     def __init__(
         self, engine: Engine | AbstractAsyncContextManager[Engine], options: ApiOptions
@@ -136,8 +136,8 @@ class App(QuartTrio):
         self.get("/openapi.json")(self._openapi)
 
     def attach(self, engine: Engine) -> None:
-        self.state = ServerState(core_of(engine), self._options)
-        preload(self.state.core)
+        self.server_state = ServerState(core_of(engine), self._options)
+        preload(self.server_state.core)
 
     async def _guard(self) -> Response | None:
         current = _current_request()
@@ -184,15 +184,15 @@ class App(QuartTrio):
         current = _current_request()
         log = _log_of(current)
         assert log.id is not None
-        endpoint = kind(self.state.core, log.id)
-        return _Deferred(Exchange(self.state, endpoint, current, log).run)
+        endpoint = kind(self.server_state.core, log.id)
+        return _Deferred(Exchange(self.server_state, endpoint, current, log).run)
 
     async def _stored(self, name: str) -> Response:
         raise ApiError(400, f"This route is not supported: {NOT_STORED}.", code="not_stored")
 
     def _card(self) -> JsonObject:
         """One object that both OpenAI's and Anthropic's clients can read."""
-        core, started = self.state.core, self.state.started
+        core, started = self.server_state.core, self.server_state.started
         return {
             "id": core.name,
             "object": "model",
@@ -212,23 +212,25 @@ class App(QuartTrio):
         return self._json({"object": "list", "data": [self._card()], "has_more": False})
 
     async def _model(self, name: str) -> Response:
-        if f"/{name}" != self.state.core.name:  # a folder's leading slash gets lost on the way
-            check_model(name, self.state.core)
+        if (
+            f"/{name}" != self.server_state.core.name
+        ):  # a folder's leading slash gets lost on the way
+            check_model(name, self.server_state.core)
         return self._json(self._card())
 
     async def _health(self) -> Response:
-        if not self.state.core.healthy:
+        if not self.server_state.core.healthy:
             message = "The engine has work and completes no step, or has ended."
             raise ApiError(503, message, code="unhealthy", cause="error")
         return self._json({"status": "ok"})
 
     async def _ready(self) -> Response:
-        if self.state.draining:
+        if self.server_state.draining:
             raise shutting_down()
         return await self._health()
 
     async def _metrics(self) -> Response:
-        body = self.state.metrics.render()
+        body = self.server_state.metrics.render()
         return self.response_class(body, content_type=metrics.CONTENT_TYPE)
 
     async def _openapi(self) -> Response:

@@ -72,7 +72,7 @@ async def open_scene(way, runner, *, stall_timeout=30, **client_options):
                 open_client(server.address) as other,
             ):
                 neighbour = client if way == "http2-rst-stream" else other
-                scene = Scene(way, engine, app.state, client, neighbour)
+                scene = Scene(way, engine, app.server_state, client, neighbour)
                 yield scene
                 assert await happens(lambda: not scene.requests())
                 assert_idle(engine)

@@ -85,7 +85,7 @@ class Server:
 
     async def settle(self):
         """Wait until every request has ended, and check that the engine holds nothing."""
-        await self.app.state.wait_until_idle()
+        await self.app.server_state.wait_until_idle()
         assert_idle(self.engine)
 
 
@@ -97,7 +97,7 @@ async def answer_of(call):
 @asynccontextmanager
 async def open_server(engine, **options):
     app = App(engine, ApiOptions(**options))
-    async with hosted(app, stall_timeout=app.state.options.stall_timeout) as hosting:
+    async with hosted(app, stall_timeout=app.server_state.options.stall_timeout) as hosting:
         yield Server(engine, app, hosting.address)
 
 
