@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
-import psutil
-
 
 def available_memory(root: Path = Path("/")) -> int:
+    import psutil  # here, since a GPU needs neither of the functions that use it
+
     available = [psutil.virtual_memory().available]
     for group in _control_groups(root, "memory"):
         limit = _words(group, "memory.max", "memory.limit_in_bytes")
@@ -34,6 +34,8 @@ def return_freed_memory() -> None:
 
 def compute_threads(root: Path = Path("/")) -> int:
     """OMP_NUM_THREADS if it is set; or else one for each core that the process may run on."""
+    import psutil
+
     if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdigit() and int(asked) > 0:
         return int(asked)
     allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()

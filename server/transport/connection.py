@@ -18,6 +18,7 @@ from triolet.server.transport.link import Link, Stream
 from triolet.server.transport.requests import Requests, logger
 
 COSTLY_READ_SECONDS = 0.02
+TURNS_GIVEN = 100
 
 
 async def serve_connection(
@@ -58,10 +59,11 @@ async def _handshake(link: Link) -> str | None:
     return alpn
 
 
-async def _give_way(seconds: float) -> None:
-    """One read can hold thousands of tiny frames. Others need several turns of the loop to be
-    answered, so they get as long as it took before this connection reads again."""
-    await trio.sleep(seconds)
+async def _give_way() -> None:
+    """One read can hold thousands of tiny frames. Another request needs several turns of the loop
+    to be answered, so it gets them before this connection reads again."""
+    for _ in range(TURNS_GIVEN):
+        await trio.lowlevel.checkpoint()
 
 
 class _Connection:
@@ -107,8 +109,8 @@ class _Connection:
                 await self._switch_to_http2(switch.data)
             except H2CProtocolRequiredError as switch:
                 await self._switch_to_http2(switch.data, switch.headers, switch.settings)
-            if (spent := time.thread_time() - began) > COSTLY_READ_SECONDS:
-                await _give_way(spent)
+            if time.thread_time() - began > COSTLY_READ_SECONDS:
+                await _give_way()
             await self._requests.wait_for_room()
         await self._on_event(Closed())
 

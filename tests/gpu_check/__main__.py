@@ -109,8 +109,10 @@ async def run_engine(folder):
     from tests.gpu_check.timings import read_bandwidth
     from triolet.model.networks.families import describe
     from triolet.model.networks.shard import Shard
-    from triolet.model.runtime import sizing
+    from triolet.model.runtime import machine, sizing
 
+    if not torch.cuda.is_available():  # a card would give its own figure, with no psutil
+        machine.available_memory = lambda: 2**32
     arch, bandwidth, began = describe(CONFIG), read_bandwidth(), time.perf_counter()
     weights = 2 * (arch.layer_parameters + arch.vocab_size * arch.hidden_size)
     context = sizing.token_bytes(Shard(arch), 2) * (PROMPT + STEPS // 2)

@@ -267,6 +267,9 @@ class Crowd:
             call = await start(client, prompt, max_tokens=1, echo=True, logprobs=20, n=3)
             if await call.wait_for_head() == 200:
                 sock = sockets.raw_socket(client.stream)
+                # If the server's kernel gives up before the server does, it sends no reset unasked.
+                sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, 1)
                 while not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):  # noqa: ASYNC110
                     await trio.sleep(0.1)
             self._note(call, 200)

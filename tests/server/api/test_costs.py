@@ -181,8 +181,8 @@ def test_spaces_that_may_precede_a_call_are_not_read_again():
 async def test_a_connection_gives_way_after_a_read_of_tiny_chunks(monkeypatch):
     pauses = []
 
-    async def give_way(seconds):
-        pauses.append(seconds)
+    async def give_way():
+        pauses.append(True)
 
     monkeypatch.setattr("triolet.server.transport.connection._give_way", give_way)
     head = b"POST /tokenize HTTP/1.1\r\nhost: x\r\ntransfer-encoding: chunked\r\n\r\n"
