@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from triolet.server.common import long_strings
 from triolet.server.common.json_slices import parse_in_slices
 from triolet.server.common.threads import check_cancelled
 
@@ -43,7 +44,7 @@ class JsonReader:
             self._count(raw.count(b","), raw.count(b":"), opens)
         else:
             self._measure(raw)
-        text = data if isinstance(data, str) else data.decode().removeprefix("\ufeff")
+        text = data if isinstance(data, str) else long_strings.decode(data)
         return json.loads(text) if len(raw) <= _SMALL_BYTES else parse_in_slices(text)
 
     def _count(self, values: int, keys: int, containers: int) -> None:

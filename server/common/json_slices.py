@@ -8,6 +8,7 @@ import re
 from json.decoder import scanstring  # type: ignore[attr-defined]
 from typing import Any
 
+from triolet.server.common.long_strings import join
 from triolet.server.common.threads import check_cancelled
 
 FIRST_WINDOW, LARGEST_WINDOW = 256, 2**18  # characters of a string that one call reads
@@ -53,11 +54,11 @@ def _string(text: str, at: int) -> tuple[str, int]:
         piece, length, is_last = scanned
         pieces.append(piece)
         if is_last:
-            return "".join(pieces), at + length
+            return join(pieces), at + length
         check_cancelled()
         at, size = at + length, min(2 * size, LARGEST_WINDOW)
     piece, end = scanstring(text, at)  # the end of the text, or an error, which this raises
-    return "".join([*pieces, piece]), end
+    return join([*pieces, piece]), end
 
 
 def _window(window: str) -> tuple[str, int, bool] | None:

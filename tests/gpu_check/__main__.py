@@ -111,7 +111,7 @@ async def run_engine(folder):
     from triolet.model.networks.shard import Shard
     from triolet.model.runtime import machine, sizing
 
-    if not torch.cuda.is_available():  # a card would give its own figure, with no psutil
+    if not HAS_GPU:  # a card would give its own figure, with no psutil
         machine.available_memory = lambda: 2**32
     arch, bandwidth, began = describe(CONFIG), read_bandwidth(), time.perf_counter()
     weights = 2 * (arch.layer_parameters + arch.vocab_size * arch.hidden_size)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 import triolet
 from tests.support.tokenizer import byte_tokenizer
 from triolet.server.api import encoding
-from triolet.server.common import json_limits, json_slices
+from triolet.server.common import json_limits, json_slices, long_strings
 from triolet.server.common.output import Chunk, Usage, join
 from triolet.server.text import control_tokens
 from triolet.server.text.call_formats import FORMATS
@@ -50,6 +50,18 @@ def test_json_in_slices_is_json(value, ascii_only, indent, damage):
         at = place % (len(text) + 1)
         text = text[:at] + mark + text[at + 1 :]
     check_sliced_json(text)
+
+
+@given(st.lists(st.text("aé中🙂"), min_size=1))
+def test_a_string_built_in_slices_is_like_any_other(pieces):
+    whole = "".join(pieces)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(long_strings, "LONG", 1)
+        patch.setattr(long_strings, "_PIECE", 3)
+        for built in (long_strings.join(pieces), long_strings.decode(whole.encode("utf-8-sig"))):
+            assert (built, hash(built), built.isascii()) == (whole, hash(whole), whole.isascii())
+        with pytest.raises(UnicodeDecodeError):
+            long_strings.decode(whole.encode() + "é".encode()[:1])
 
 
 def shape_of(value):
