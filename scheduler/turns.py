@@ -2,6 +2,7 @@
 
 import heapq
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 
 from sortedcontainers import SortedDict
@@ -25,6 +26,7 @@ class Turns:
         # Groups that have sequences waiting: those with none running, and those with some.
         self._queue: SortedDict[tuple[int, int], SequenceGroup] = SortedDict()
         self._partly_running: dict[SequenceGroup, None] = {}
+        self._running_groups: Counter[int] = Counter()  # by priority
 
     def new_group(self, priority: int) -> SequenceGroup:
         return SequenceGroup(priority, next(self._tickets))
@@ -40,6 +42,7 @@ class Turns:
         group = sequence.group
         heapq.heappop(group.queue)
         group.waiting -= 1
+        self._running_groups[group.priority] += not group.running
         self.running[sequence.id] = group.running[sequence.id] = self.waiting.pop(sequence.id)
         self._file(group)
         if group.waiting:  # it has had its turn. A plain request keeps its place if preempted.
@@ -48,6 +51,8 @@ class Turns:
     def remove(self, sequence_id: int) -> Sequence | None:
         if (sequence := self.running.pop(sequence_id, None)) is not None:
             del sequence.group.running[sequence_id]
+            if not sequence.group.running:
+                self._running_groups -= Counter([sequence.group.priority])
         elif (sequence := self.waiting.pop(sequence_id, None)) is not None:
             sequence.group.waiting -= 1  # `_head` drops its entry in the heap
         else:
@@ -66,7 +71,12 @@ class Turns:
         For a newcomer, only one whose claim is weaker than the newcomer's would then be. So two
         sequences never take a place from each other in turn.
         """
-        if not self.running:
+        # A full engine asks at every step, and among plain requests the priorities are the answer.
+        worst = max(self._running_groups, default=None)
+        all_plain = len(self.running) == self._running_groups.total()
+        if worst is None or (
+            newcomer and all_plain and self._rank(newcomer.group, newcomer) >= (False, worst, 1)
+        ):
             return None
         weakest = max(self._newest_of_each_group(), key=lambda s: self._rank(s.group))
         if newcomer is None or self._rank(weakest.group) > self._rank(newcomer.group, newcomer):
