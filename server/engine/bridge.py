@@ -2,7 +2,6 @@
 
 import math
 import time
-from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from queue import SimpleQueue
@@ -95,7 +94,7 @@ class Bridge:
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._leases: dict[int, Lease] = {}
         self._next_id = 0
-        self._sizes: Counter[int] = Counter()  # leases by `first_id`, of requests that have several
+        self._sizes: dict[int, int] = {}  # leases by `first_id`, of requests that have several
         self._resting = False
         self._stopping = False
         self._has_work = trio.Event()

@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ import trio
 from triolet.model.errors import LoadError
 from triolet.model.options import ModelOptions
 from triolet.model.parallel.membership import Membership, from_torchrun
+from triolet.server.common import child_python
 
 
 @contextmanager
@@ -62,12 +62,11 @@ async def run_ranks(folder: Path, options: ModelOptions, member: Membership) -> 
 async def _run_worker(folder: Path, options: ModelOptions, member: Membership) -> None:
     shared = {name: getattr(options, name) for name in attrs.fields_dict(ModelOptions)}
     arguments = os.fspath(folder), json.dumps(shared), json.dumps(attrs.asdict(member))
-    # A module of ours, so that the caller's __main__ is never run again.
     process = await trio.lowlevel.open_process(
-        [sys.executable, "-P", "-m", "triolet.model.runtime.worker", *arguments],
+        [*child_python.command("triolet.model.runtime.worker"), *arguments],
         stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=child_python.environment(),
         start_new_session=True,
     )
     assert process.stdin is not None

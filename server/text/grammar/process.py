@@ -7,13 +7,13 @@ import select
 import signal
 import socket
 import subprocess
-import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 from typing import Any
 
 import trio
 
+from triolet.server.common import child_python
 from triolet.server.text.grammar.frames import HEADER, FrameKind, frame
 
 
@@ -106,15 +106,14 @@ async def open_first_process() -> AsyncIterator[tuple[GrammarProcess, trio.Proce
     """Leaving the block kills it and all that it has forked."""
     ours, theirs = socket.socketpair()
     handle = GrammarProcess(ours)
-    path = os.pathsep.join(map(os.path.abspath, sys.path))
     try:
         with theirs:
             process = await trio.lowlevel.open_process(
-                [sys.executable, "-P", "-m", "triolet.server.text.grammar.worker"],
+                child_python.command("triolet.server.text.grammar.worker"),
                 stdin=theirs.fileno(),
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,  # a crash would quote the client's grammar there
-                env=os.environ | {"PYTHONPATH": path, "TOKENIZERS_PARALLELISM": "false"},
+                env=child_python.environment() | {"TOKENIZERS_PARALLELISM": "false"},
                 start_new_session=True,
             )
         try:
