@@ -68,13 +68,17 @@ class Attention:
 
 @attrs.frozen(kw_only=True)
 class BatchLayout:
-    """Where a step's rows are. A sequence's rows are adjacent, at consecutive positions."""
+    """Where a step's rows are. A sequence's rows are adjacent, at consecutive positions.
+
+    Rows after the last sequence's are padding. Each is at position 0 of a table of its own, in a
+    block that no sequence has, and nothing reads its results.
+    """
 
     positions: Tensor  # [rows]
     slots: Tensor  # [rows]: block * BLOCK_SIZE + offset, where the row's K and V go
     table_starts: Tensor  # [rows]: where its sequence's blocks begin in `tables`
     tables: Tensor  # the sequences' block tables, end to end
-    span_starts: Tensor  # each sequence's first row, and then the number of rows, once or more
+    span_starts: Tensor  # each sequence's first row, and then the last one's end, once or more
     decoding: bool = False  # every sequence has one row
     max_length: int  # a bound on positions that holds for every step
 
@@ -89,35 +93,65 @@ class Routing:
     starts: Tensor  # [experts + 1]: where each expert's pairs begin in `pairs`
 
 
+ROW_PLAN = np.dtype(
+    [
+        ("temperature", np.float32),  # 0 takes the first of the largest logits
+        ("top_k", np.int32),  # 0 is no filter
+        ("top_p", np.float32),
+        ("min_p", np.float32),
+        ("uniform", np.float32),  # in [0, 1)
+        ("forced", np.int32),  # this token instead of a draw, or -1
+        ("logprobs", np.int32),  # how many alternatives to report, or -1 for no scores at all
+        ("mask", np.int32),  # a row of the plan's masks, or -1
+        ("bias", np.int32),  # one of the plan's biases, or -1
+        # Penalties fall on the tokens at positions from `seen_start` up to `seen_end`:
+        #   logit = logit / repetition if logit > 0 else logit * repetition
+        # And if a token is there n > 0 times from `prompt_length` on:
+        #   logit -= presence + n * frequency
+        ("repetition", np.float32),
+        ("presence", np.float32),
+        ("frequency", np.float32),
+        ("seen_start", np.int32),
+        ("seen_end", np.int32),
+        ("prompt_length", np.int32),
+        ("table_start", np.int32),  # where the sequence's blocks begin in `History.tables`
+    ]
+)
+"""How to choose one row's token. Each field is a 32-bit word, so a kernel finds it by its index."""
+
+
+def word_of(field: str) -> int:
+    assert ROW_PLAN.names is not None
+    return ROW_PLAN.names.index(field)
+
+
 @attrs.frozen(kw_only=True)
 class SamplePlan:
     """Host arrays that say how to choose each row's token.
 
-    In order: edit, bias, mask, divide by the temperature, keep the top k, keep the top p of those,
-    drop what is under `min_p` times the likeliest. Ties at a threshold are kept. The token is the
-    first, in vocabulary order, at which the running share of what is kept exceeds `uniform`.
+    In order: penalise, bias, mask, divide by the temperature, keep the top k, keep the top p of
+    those, drop what is under `min_p` times the likeliest. Ties at a threshold are kept. The token
+    is the first, in vocabulary order, at which the running share of what is kept exceeds `uniform`.
     """
 
-    temperature: NDArray[np.float32]  # 0 takes the first of the largest logits
-    top_k: NDArray[np.int32]  # 0 is no filter
-    top_p: NDArray[np.float32]
-    min_p: NDArray[np.float32]
-    uniform: NDArray[np.float32]  # in [0, 1)
-    forced: NDArray[np.int32]  # this token instead of a draw, or -1
-    logprobs: NDArray[np.int32]  # how many alternatives to report, or -1 for no scores at all
-    mask_index: NDArray[np.int32]  # a row of `masks`, or -1
+    rows: NDArray[np.void]  # of ROW_PLAN
     masks: NDArray[np.int32]  # [count, ceil(vocabulary / 32)]; a set bit allows a token
-    # Row r's edits are edit_starts[r] to edit_starts[r + 1], each for a different token:
-    # logit = (logit / penalty if logit > 0 else logit * penalty) + shift
-    edit_starts: NDArray[np.int32]
-    edit_tokens: NDArray[np.int32]
-    edit_shifts: NDArray[np.float32]
-    repetition_penalty: NDArray[np.float32]  # that penalty, for each row
     # Rows share biases. Bias b adds the values from bias_starts[b] to bias_starts[b + 1].
-    bias_index: NDArray[np.int32]  # a row's b, or -1
     bias_starts: NDArray[np.int32]
     bias_tokens: NDArray[np.int32]  # each once in a bias
     bias_values: NDArray[np.float32]
+
+
+@attrs.frozen
+class History:
+    """Every sequence's tokens, on the device, where penalties read them.
+
+    A token is kept under the slot of its K and V. So it is shared, dropped and recomputed with
+    them, and there is nothing more to release.
+    """
+
+    tokens: Tensor  # [KV slots]
+    tables: Tensor  # the latest step's block tables
 
 
 @attrs.frozen
@@ -194,5 +228,9 @@ class Kernels(Protocol[MatrixT, CacheT]):
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         """logits = cap * tanh(logits / cap)"""
 
-    def sample(self, out: Samples, logits: Tensor, plan: SamplePlan) -> None:
+    def store_tokens(self, tokens: Tensor, slots: Tensor, latest: Tensor, history: Tensor) -> None:
+        """Replace each token `-1 - r` with `latest[r, 0]`, or with 0 if that is negative too; then
+        history[slots] = tokens. Never captured."""
+
+    def sample(self, out: Samples, logits: Tensor, plan: SamplePlan, history: History) -> None:
         """Leaves the float32 `logits` as they are. Never captured."""

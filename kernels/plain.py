@@ -12,6 +12,7 @@ from triolet.kernels.interface import (
     Activation,
     Attention,
     BatchLayout,
+    History,
     Norm,
     Quantized,
     Routing,
@@ -154,8 +155,12 @@ class PlainKernels:
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.div_(cap).tanh_().mul_(cap)
 
-    def sample(self, out: Samples, logits: Tensor, plan: SamplePlan) -> None:
-        sample(out, logits, plan)
+    def store_tokens(self, tokens: Tensor, slots: Tensor, latest: Tensor, history: Tensor) -> None:
+        sampled = latest[(-1 - tokens).clamp(min=0), 0].clamp(min=0)
+        history[slots] = tokens.copy_(torch.where(tokens < 0, sampled, tokens))
+
+    def sample(self, out: Samples, logits: Tensor, plan: SamplePlan, history: History) -> None:
+        sample(out, logits, plan, history)
 
 
 def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:

@@ -7,53 +7,65 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triolet.kernels.interface import LOWEST_LOGPROB, SamplePlan, Samples
+from triolet.kernels.interface import BLOCK_SIZE, LOWEST_LOGPROB, History, SamplePlan, Samples
 
 
-def sample(out: Samples, logits: Tensor, plan: SamplePlan) -> None:
-    adjusted = _adjust(logits, plan)
+def sample(out: Samples, logits: Tensor, plan: SamplePlan, history: History) -> None:
+    rows, adjusted = plan.rows, _adjust(logits, plan, history)
     best, tokens = adjusted.max(dim=1)
-    if plan.temperature.any():
-        temperature = _upload(plan.temperature, logits)
+    if rows["temperature"].any():
+        temperature = _upload(rows["temperature"], logits)
         weights = ((adjusted - best[:, None]) / temperature[:, None]).exp()
-        tokens = torch.where(temperature > 0, _draw(weights, plan), tokens)
-    if (plan.forced >= 0).any():
-        forced = _upload(plan.forced, logits)
+        tokens = torch.where(temperature > 0, _draw(weights, rows), tokens)
+    if (rows["forced"] >= 0).any():
+        forced = _upload(rows["forced"], logits)
         tokens = torch.where(forced >= 0, forced, tokens)
     usable = best.isfinite() & logits.amax(dim=1).isfinite()
     out.tokens[:, 0] = torch.where(usable, tokens, -1)
 
-    if (most := min(int(plan.logprobs.max()), logits.shape[1])) >= 0:
+    if (most := min(int(rows["logprobs"].max()), logits.shape[1])) >= 0:
         logprobs = logits.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
         out.logprobs[:, :1] = logprobs.gather(1, tokens[:, None])
         out.logprobs[:, 1 : 1 + most], out.tokens[:, 1 : 1 + most] = logprobs.topk(most)
 
 
 def _upload(array: NDArray[Any], beside: Tensor) -> Tensor:
-    host = torch.from_numpy(array)
+    host = torch.from_numpy(array.copy())  # a field of the rows has gaps
     # From pageable memory, a large copy would wait for the device.
     return (host.pin_memory() if beside.is_cuda else host).to(beside.device, non_blocking=True)
 
 
-def _adjust(logits: Tensor, plan: SamplePlan) -> Tensor:
-    if not (len(plan.edit_tokens) or len(plan.bias_tokens) or len(plan.masks)):
-        return logits
-    logits = logits.clone()
-    if len(plan.edit_tokens):
-        rows = np.repeat(np.arange(len(logits)), np.diff(plan.edit_starts))
-        places = _upload(rows, logits), _upload(plan.edit_tokens, logits)
-        old, penalties = logits[places], _upload(plan.repetition_penalty, logits)[places[0]]
-        penalised = torch.where(old > 0, old / penalties, old * penalties)
-        logits[places] = penalised + _upload(plan.edit_shifts, logits)
+def _penalise(logits: Tensor, rows: NDArray[np.void], history: History) -> Tensor:
+    counts, seen = torch.zeros_like(logits), torch.zeros_like(logits, dtype=torch.bool)
+    for index in np.flatnonzero(rows["seen_start"] < rows["seen_end"]).tolist():
+        row = rows[index]
+        positions = torch.arange(row["seen_start"], row["seen_end"], device=logits.device)
+        blocks = history.tables[int(row["table_start"]) + positions // BLOCK_SIZE]
+        tokens = history.tokens[blocks * BLOCK_SIZE + positions % BLOCK_SIZE].long()
+        seen[index].index_fill_(0, tokens, True)
+        counts[index].index_add_(0, tokens, (positions >= int(row["prompt_length"])).float())
+    repetition, presence, frequency = (
+        _upload(rows[name], logits)[:, None] for name in ("repetition", "presence", "frequency")
+    )
+    scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
+    return scaled.where(seen, logits) - (presence + counts * frequency).where(counts > 0, 0)
+
+
+def _adjust(logits: Tensor, plan: SamplePlan, history: History) -> Tensor:
+    rows = plan.rows
+    if (rows["seen_start"] < rows["seen_end"]).any():
+        logits = _penalise(logits, rows, history)
+    elif len(plan.bias_tokens) or len(plan.masks):
+        logits = logits.clone()
     if len(plan.bias_tokens):
         sizes = np.diff(plan.bias_starts)
         biases = logits.new_zeros(1 + len(sizes), logits.shape[1])  # the first is for no bias
         owners = _upload(np.repeat(1 + np.arange(len(sizes)), sizes), logits)
         biases[owners, _upload(plan.bias_tokens, logits)] = _upload(plan.bias_values, logits)
-        logits += biases[_upload(1 + plan.bias_index, logits)]
+        logits += biases[_upload(1 + rows["bias"], logits)]
     if len(plan.masks):
-        masked = np.flatnonzero(plan.mask_index >= 0)
-        words = _upload(plan.masks[plan.mask_index[masked]], logits)
+        masked = np.flatnonzero(rows["mask"] >= 0)
+        words = _upload(plan.masks[rows["mask"][masked]], logits)
         bits = words[:, :, None] >> torch.arange(32, dtype=torch.int32, device=logits.device)
         forbidden = (bits.flatten(1)[:, : logits.shape[1]] & 1) == 0
         index = _upload(masked, logits)
@@ -61,28 +73,28 @@ def _adjust(logits: Tensor, plan: SamplePlan) -> Tensor:
     return logits
 
 
-def _draw(weights: Tensor, plan: SamplePlan) -> Tensor:
+def _draw(weights: Tensor, rows: NDArray[np.void]) -> Tensor:
     """`weights` are probabilities, scaled so that each row's largest is 1."""
-    floor = _upload(plan.min_p, weights)[:, None]
-    if plan.top_k.any() or (plan.top_p < 1).any():
-        floor = floor.maximum(_threshold(weights, plan))
+    floor = _upload(rows["min_p"], weights)[:, None]
+    if rows["top_k"].any() or (rows["top_p"] < 1).any():
+        floor = floor.maximum(_threshold(weights, rows))
     weights = torch.where(weights >= floor, weights, 0)
     running = weights.cumsum(dim=1, dtype=torch.float64)
-    reached = running > _upload(plan.uniform, weights)[:, None] * running[:, -1:]
+    reached = running > _upload(rows["uniform"], weights)[:, None] * running[:, -1:]
     # A parallel sum may rise by a rounding error at a token of no weight; never pick that one.
     return (reached & (weights > 0)).byte().argmax(dim=1)
 
 
-def _threshold(weights: Tensor, plan: SamplePlan) -> Tensor:
+def _threshold(weights: Tensor, rows: NDArray[np.void]) -> Tensor:
     """The least weight that top-k and top-p keep. Only top-p with no top-k needs a whole sort."""
     size = weights.shape[1]
     depths = np.where(
-        plan.top_k > 0, np.minimum(plan.top_k, size), np.where(plan.top_p < 1, size, 1)
+        rows["top_k"] > 0, np.minimum(rows["top_k"], size), np.where(rows["top_p"] < 1, size, 1)
     )
     ranked = weights.topk(int(depths.max())).values
     kth = ranked.gather(1, _upload(depths.astype(np.int64) - 1, weights)[:, None])
-    kth = torch.where(_upload(plan.top_k, weights)[:, None] > 0, kth, 0)
-    top_p = _upload(plan.top_p, weights)[:, None]
+    kth = torch.where(_upload(rows["top_k"], weights)[:, None] > 0, kth, 0)
+    top_p = _upload(rows["top_p"], weights)[:, None]
     kept = torch.where(weights >= kth, weights, 0).sum(dim=1, keepdim=True, dtype=torch.float64)
     short = ranked.cumsum(dim=1, dtype=torch.float64) < top_p * kept
     last = short.sum(dim=1, keepdim=True).clamp_(max=ranked.shape[1] - 1)

@@ -1,11 +1,11 @@
 """The values that go into and come out of the scheduler.
 
-Here and in the step loop, those made for every sequence in every step are named tuples, which cost
-a third of what a frozen attrs class does to make.
+What a step has for every sequence is kept in columns: a field has an entry for each of them. No
+object is made for one sequence in one step, so hundreds of them cost a fraction of a millisecond.
 """
 
-from collections.abc import Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple
 
 import attrs
 
@@ -31,7 +31,7 @@ class Job:
 
 
 class Span(NamedTuple):
-    """One sequence's rows in a step. A snapshot: nothing that happens later changes it."""
+    """One sequence's rows in a step: its entry in each column of a `Batch`."""
 
     sequence_id: int
     start: int  # position of the first row
@@ -45,23 +45,58 @@ class Span(NamedTuple):
         return self.start + len(self.tokens)
 
 
+SpanFields = tuple[int, int, tuple[int, ...], tuple[int, ...], int, int]
+"""A `Span` as a plain tuple, which takes a tenth of the time to make."""
+
+
 @attrs.frozen
 class Batch:
-    number: int
-    spans: tuple[Span, ...]
-    started: tuple[int, ...] = ()  # sequences that left the queue for the first time
-    cost: float = 0.0  # in the unit of budget.py
+    """A step's spans, as columns. A snapshot: nothing that happens later changes it."""
+
+    sequence_ids: tuple[int, ...] = ()
+    starts: tuple[int, ...] = ()
+    tokens: tuple[tuple[int, ...], ...] = ()
+    blocks: tuple[tuple[int, ...], ...] = ()
+    logit_rows: tuple[int, ...] = ()
+    drafts: tuple[int, ...] = ()
+    number: int = attrs.field(default=0, kw_only=True)
+    # Sequences that left the queue for the first time.
+    started: tuple[int, ...] = attrs.field(default=(), kw_only=True)
+    cost: float = attrs.field(default=0.0, kw_only=True)  # in the unit of budget.py
+
+    @classmethod
+    def of(cls, spans: Iterable[SpanFields], **fields: Any) -> "Batch":
+        return cls(*zip(*spans, strict=True), **fields)
+
+    def __len__(self) -> int:
+        return len(self.sequence_ids)
+
+    def span(self, index: int) -> Span:
+        return Span(
+            self.sequence_ids[index],
+            self.starts[index],
+            self.tokens[index],
+            self.blocks[index],
+            self.logit_rows[index],
+            self.drafts[index],
+        )
+
+    @property
+    def spans(self) -> tuple[Span, ...]:
+        return tuple(map(self.span, range(len(self))))
 
 
 class Progress(NamedTuple):
-    """What a step did for one sequence. Rows index the step's logit rows."""
+    """What a step did, as columns, for each sequence that had logit rows and is still wanted."""
 
-    sequence_id: int
-    first_row: int
-    scored: int  # rows that scored a prompt token; they come first
-    generated: int  # rows whose token was appended
-    cached_tokens: int
-    ending: Ending | None
+    sequence_ids: tuple[int, ...] = ()
+    # The step's logit rows from `first_rows` up to `draw_rows` scored a token of the prompt. Those
+    # from there up to `end_rows` drew a token that was appended.
+    first_rows: tuple[int, ...] = ()
+    draw_rows: tuple[int, ...] = ()
+    end_rows: tuple[int, ...] = ()
+    cached_tokens: tuple[int, ...] = ()
+    endings: tuple[Ending | None, ...] = ()
 
 
 @attrs.frozen

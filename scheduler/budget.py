@@ -35,7 +35,7 @@ class Budget:
         self.cost += times * other.cost
 
 
-def cost_of(start: int, rows: int, attention_cost: float) -> float:
+def cost_of(start: float, rows: int, attention_cost: float) -> float:
     # Reading a sequence's KV from memory takes about as long as one more row's attention.
     return rows + (rows + 1) * (start + rows / 2) * attention_cost
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from triolet.arithmetic import ceil_div
-from triolet.scheduler.batch import PLACEHOLDER, Batch, Limits, Span
+from triolet.scheduler.batch import PLACEHOLDER, Batch, Limits, Span, SpanFields
 from triolet.scheduler.budget import SMALLEST_CHUNK, TILE_ROWS, Budget, cost_of, rows_within
 from triolet.scheduler.prefix_cache import PrefixCache
 from triolet.scheduler.sequence import Sequence, SequenceGroup
@@ -29,7 +29,7 @@ class StepPlanner:
         self._cache, self._pool = cache, cache.pool
         self._preempt = preempt
         self._rows, self._cost = 0, 0.0  # spent
-        self._spans: dict[int, Span] = {}
+        self._spans: dict[int, SpanFields] = {}
         self._claims: dict[bytes, Sequence] = {}  # who is computing each block
 
     def plan(self, started: tuple[int, ...]) -> Batch:
@@ -40,8 +40,8 @@ class StepPlanner:
             self._share(wanting)
         if self._limits.max_draft_rows:
             self._add_drafts()
-        spans = tuple([self._spans[key] for key in self._running if key in self._spans])
-        return Batch(self._number, spans, started, self._cost)
+        spans = filter(None, map(self._spans.get, self._running))  # oldest first
+        return Batch.of(spans, number=self._number, started=started, cost=self._cost)
 
     def _spend(self, rows: int, logit_rows: int, cost: float) -> None:
         self._rows += rows
@@ -52,33 +52,18 @@ class StepPlanner:
         """Give each group one row of decoding. Returns the sequences that still want rows."""
         wanting: list[Sequence] = []
         longest_waiting: dict[SequenceGroup, Sequence] = {}
-        size, usual, positions = self._limits.block_size, 0, 0.0
-        for key, sequence in self._running.items():
-            start, known, group = sequence.launched, sequence.known, sequence.group
-            if (  # the usual case, kept short: one more token, in a block that it already has
-                start + 1 == known < sequence.max_length
-                and start % size
-                and len(group.running) == 1
-                and not sequence.paused
-                and usual < self._left.rows
-            ):
-                token = sequence.tokens[start] if start < len(sequence.tokens) else PLACEHOLDER
-                self._spans[key] = Span(key, start, (token,), sequence.blocks, 1)
-                sequence.launched, sequence.known = known, known + 1
-                usual, positions = usual + 1, positions + start
-                continue
-            self._cache.take_hits(sequence)
+        size = self._limits.block_size
+        for sequence in self._running.values():
+            if not sequence.launched % size:
+                self._cache.take_hits(sequence)
             if wanted := sequence.rows_wanted:
                 wanting.append(sequence)
-            rival = longest_waiting.get(group)
-            if wanted == 1 and (rival is None or sequence.scheduled_at < rival.scheduled_at):
-                longest_waiting[group] = sequence
-        if usual:
-            self._spend(usual, usual, usual * self._cost_of(round(positions / usual), 1))
-        for sequence in longest_waiting.values():
-            if self._left.rows > 0 and sequence.id in self._running:
-                self._advance(sequence, 1)
-        return [s for s in wanting if s.id in self._running and s.id not in self._spans]
+            if wanted == 1:
+                rival = longest_waiting.setdefault(sequence.group, sequence)
+                if sequence.scheduled_at < rival.scheduled_at:
+                    longest_waiting[sequence.group] = sequence
+        self._advance(list(longest_waiting.values())[: self._left.rows], 1)
+        return [s for s in wanting if s.id not in self._spans and s.id in self._running]
 
     def _share(self, wanting: list[Sequence]) -> None:
         """Those that want least go first, so a short prompt shares the next step. Half is held
@@ -105,7 +90,7 @@ class StepPlanner:
                 if self._left.spent:
                     break
                 if sequence.id in self._running and not self._follows(sequence):
-                    self._advance(sequence, self._affordable_rows(sequence))
+                    self._advance([sequence], self._affordable_rows(sequence))
 
     def _demand(self, sequences: list[Sequence]) -> Budget:
         demand = Budget(0, 0, 0.0)
@@ -123,12 +108,29 @@ class StepPlanner:
             rows -= (self._rows + rows) % TILE_ROWS if rows > 2 * TILE_ROWS else 0
         return min(rows, max(0, sequence.first_logit - start) + left.logit_rows)
 
-    def _advance(self, sequence: Sequence, rows: int) -> None:
-        """Give a sequence its next rows, and the blocks for them, preempting if need be."""
-        start, end = sequence.launched, sequence.launched + rows
-        if not rows:
-            return
-        while end > len(sequence.blocks) * self._limits.block_size:
+    def _advance(self, sequences: list[Sequence], rows: int) -> None:
+        """Give each of the sequences its next `rows` rows."""
+        size, spans = self._limits.block_size, self._spans
+        count = starts = logit_rows = 0
+        for sequence in sequences if rows else ():
+            start, end = sequence.launched, sequence.launched + rows
+            if end > len(sequence.blocks) * size and not self._allocate(sequence, end):
+                continue
+            first = sequence.first_logit
+            own = rows if first <= start else end - first if first < end else 0
+            tokens = tuple(sequence.tokens[start:end]) or (PLACEHOLDER,)
+            spans[sequence.id] = sequence.id, start, tokens, sequence.blocks, own, 0
+            sequence.launched, sequence.scheduled_at = end, self._number
+            sequence.known += end == sequence.known
+            count, starts, logit_rows = count + 1, starts + start, logit_rows + own
+        if count:  # a cost is linear in the start
+            self._spend(count * rows, logit_rows, count * self._cost_of(starts / count, rows))
+
+    def _allocate(self, sequence: Sequence, tokens: int) -> bool:
+        """Give it blocks for this many tokens, preempting if need be. False if it had to go."""
+        while sequence.id in self._running:
+            if tokens <= len(sequence.blocks) * self._limits.block_size:
+                return True
             if self._pool.free:
                 sequence.blocks += (self._pool.allocate(),)
                 continue
@@ -136,15 +138,7 @@ class StepPlanner:
             assert victim is not None
             self._preempt(victim.id)
             self._spans.pop(victim.id, None)
-            if victim is sequence:
-                return
-        logit_rows = max(0, end - max(start, sequence.first_logit))
-        tokens = tuple(sequence.tokens[start:end]) or (PLACEHOLDER,)
-        self._spans[sequence.id] = Span(sequence.id, start, tokens, sequence.blocks, logit_rows)
-        self._spend(rows, logit_rows, self._cost_of(start, rows))
-        sequence.launched, sequence.scheduled_at = end, self._number
-        if end == sequence.known:
-            sequence.known += 1
+        return False
 
     def _follows(self, sequence: Sequence) -> bool:
         """Whether it should wait for another that is computing its next block. If none is, it
@@ -163,7 +157,7 @@ class StepPlanner:
     def _add_drafts(self) -> None:
         """Spend spare rows and free blocks on guesses. A guess never preempts anyone."""
         left = self._left
-        for index, span in enumerate(list(self._spans.values())):
+        for index, span in enumerate(map(Span._make, list(self._spans.values()))):
             spare = min(self._limits.max_draft_rows - self._rows, left.rows, left.logit_rows)
             if spare <= 0 or left.spent:
                 return
@@ -188,7 +182,7 @@ class StepPlanner:
             sequence.launched = sequence.known
             self._spend(len(drafts), len(drafts), each * len(drafts))
 
-    def _cost_of(self, start: int, rows: int) -> float:
+    def _cost_of(self, start: float, rows: int) -> float:
         return cost_of(start, rows, self._limits.attention_cost)
 
 

@@ -36,6 +36,8 @@ class PrefixCache:
             self.hit_tokens += gain
 
     def mark_computed(self, sequence: Sequence, computed: int) -> None:
-        for index in range(sequence.computed // self._block_size, computed // self._block_size):
+        index = sequence.computed // self._block_size
+        while (index + 1) * self._block_size <= computed:
             self.pool.remember(sequence.blocks[index], sequence.digest(index))
+            index += 1
         sequence.computed = computed

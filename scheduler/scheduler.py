@@ -11,7 +11,6 @@ from triolet.scheduler.batch import (
     Job,
     Limits,
     Progress,
-    Span,
     Statistics,
 )
 from triolet.scheduler.block_pool import BlockPool
@@ -65,36 +64,45 @@ class Scheduler:
 
     def owners(self, batch: Batch) -> list[Sequence | None]:
         """Each span's sequence, unless it ended or was preempted after the batch was planned."""
-        found, number = [self.running.get(span.sequence_id) for span in batch.spans], batch.number
+        found, number = map(self.running.get, batch.sequence_ids), batch.number
         return [s if s is not None and s.admitted_at <= number else None for s in found]
 
-    def commit(self, batch: Batch, sampled: abc.Sequence[int]) -> list[Progress]:
+    def commit(self, batch: Batch, sampled: abc.Sequence[int]) -> Progress:
         """Take a finished step's tokens, one for each logit row."""
-        progress = []
-        row, usual, size = 0, 0, self.limits.block_size
-        for span, sequence in zip(batch.spans, self.owners(batch), strict=True):
-            key, start, _, _, logit_rows, _ = span
+        entries, row = [], 0
+        columns = self.owners(batch), batch.starts, batch.tokens, batch.logit_rows, batch.drafts
+        for sequence, start, run, logit_rows, drafts in zip(*columns, strict=True):
+            first, row, end = row, row + logit_rows, start + len(run) - drafts
             if sequence is None:
-                pass
-            elif (  # the usual case, kept short: one token, which ends neither it nor a block
-                logit_rows == 1
-                and (end := start + 1) == len(sequence.tokens) < sequence.max_length - 1
-                and end % size
-                and (token := sampled[row]) != FAILED
-                and token not in sequence.job.stop_ids
-                and sequence.paused_at != batch.number
-            ):
-                sequence.tokens.append(token)
-                sequence.computed, usual = end, usual + 1
-                progress.append(Progress(key, row, 0, 1, sequence.cached_tokens, None))
-            elif logit_rows:
-                own, counts = sampled[row : row + logit_rows], sequence.paused_at != batch.number
-                progress.append(self._accept(sequence, span, own, row, counts))
+                continue
+            draws = drafts + 1 if logit_rows and end == len(sequence.tokens) else 0
+            first_draw = last_draw = row - draws
+            sequence.scored += first_draw - first
+            if sequence.paused_at == batch.number:
+                draws, drafts, end = 0, 0, end - 1
+            ending: Ending | None = None
+            if first_draw > first and FAILED in sampled[first:first_draw]:
+                ending = "error"
+            elif draws:
+                generated, ending = sequence.extend(sampled[first_draw:row], run)
+                last_draw += generated
+            if ending == "error":
+                # Any of its blocks may hold the NaN, also those from chunks that had no logits.
+                for block in sequence.blocks:
+                    self.pool.forget(block)
+            elif drafts:
+                self._settle_drafts(sequence, drafts, accepted=last_draw - first_draw - 1)
             else:
-                self._cache.mark_computed(sequence, span.end)
-            row += logit_rows
-        self._totals["generated"] += usual
-        return progress
+                self._cache.mark_computed(sequence, end)
+            if ending is not None:
+                self.release(sequence.id)
+            if logit_rows:
+                entries.append(
+                    (sequence.id, first, first_draw, last_draw, sequence.cached_tokens, ending)
+                )
+        done = Progress(*zip(*entries, strict=True))
+        self._totals["generated"] += sum(done.end_rows) - sum(done.draw_rows)
+        return done
 
     def statistics(self) -> Statistics:
         totals = self._totals
@@ -163,49 +171,6 @@ class Scheduler:
         owed = sum([max(0, ceil_div(s.known, size) - len(s.blocks)) for s in self.running.values()])
         in_use = sum(self.pool.holders(block) > 0 for block in self._cache.hits(sequence))
         return self._blocks_for(sequence.known) - in_use + owed <= self.pool.free
-
-    def _accept(
-        self, sequence: Sequence, span: Span, sampled: abc.Sequence[int], row: int, counts: bool
-    ) -> Progress:
-        job, tokens = sequence.job, sequence.tokens
-        end = span.end - span.drafts
-        draws = span.drafts + 1 if end == len(tokens) else 0
-        scored = span.logit_rows - draws
-        sequence.scored += scored
-        if not counts:
-            draws, end = 0, end - 1
-        ending: Ending | None = None
-        generated = 0
-        if scored and FAILED in sampled[:scored]:
-            ending = "error"
-        elif draws and not job.max_tokens:
-            ending = "length"
-        while ending is None and generated < draws:
-            token = sampled[scored + generated]
-            if token == FAILED:
-                ending = "error"
-                break
-            tokens.append(token)
-            generated += 1
-            if token in job.stop_ids:
-                ending = "stop"
-            elif len(tokens) == sequence.max_length:
-                ending = "length"
-            elif generated < draws and token != span.tokens[generated]:
-                break  # later rows followed a wrong guess
-        self._totals["generated"] += generated
-
-        if ending == "error":
-            # Any of its blocks may hold the NaN, also those from chunks that had no logits.
-            for block in sequence.blocks:
-                self.pool.forget(block)
-        elif span.drafts and counts:
-            self._settle_drafts(sequence, span.drafts, accepted=generated - 1)
-        else:
-            self._cache.mark_computed(sequence, end)
-        if ending is not None:
-            self.release(sequence.id)
-        return Progress(sequence.id, row, scored, generated, sequence.cached_tokens, ending)
 
     def _settle_drafts(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         sequence.known = len(sequence.tokens)

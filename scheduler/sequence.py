@@ -1,8 +1,10 @@
 """One sequence's state. Token history is the truth; KV can be dropped and computed again."""
 
+from collections import abc
+
 import attrs
 
-from triolet.scheduler.batch import Job
+from triolet.scheduler.batch import FAILED, Ending, Job
 from triolet.scheduler.drafts import Drafter
 from triolet.scheduler.hashing import block_digests, root_digest
 
@@ -60,9 +62,28 @@ class Sequence:
     @property
     def rows_wanted(self) -> int:
         """0 if it is paused, or if a step in flight has all that is left to do."""
-        if self.paused or self.known >= max(self.max_length, len(self.tokens) + 1):
+        if self.paused or (self.known >= self.max_length and self.known > len(self.tokens)):
             return 0
         return self.known - self.launched
+
+    def extend(self, drawn: abc.Sequence[int], run: tuple[int, ...]) -> tuple[int, Ending | None]:
+        """Append a step's draws for as long as each follows a right guess. `run` is the step's
+        tokens, which end with the guesses. Returns how many were appended, and the ending."""
+        tokens, count = self.tokens, 0
+        if not self.job.max_tokens:
+            return 0, "length"
+        for token in drawn:
+            if count and tokens[-1] != run[count]:
+                break
+            if token == FAILED:
+                return count, "error"
+            tokens.append(token)
+            count += 1
+            if token in self.job.stop_ids:
+                return count, "stop"
+            if len(tokens) == self.max_length:
+                return count, "length"
+        return count, None
 
     def digest(self, index: int) -> bytes:
         """Names full block `index` by the salt and every token up to the block's end."""

@@ -20,6 +20,7 @@ from triolet.kernels.interface import (
     Activation,
     Attention,
     BatchLayout,
+    History,
     Norm,
     Quantized,
     Routing,
@@ -115,8 +116,11 @@ class CpuKernels:
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         self._launch(rowwise.soft_cap(logits, cap))
 
-    def sample(self, out: Samples, logits: Tensor, plan: SamplePlan) -> None:
-        self._launch(sampling.sample(out, logits, plan))
+    def store_tokens(self, tokens: Tensor, slots: Tensor, latest: Tensor, history: Tensor) -> None:
+        self._launch(sampling.store_tokens(tokens, slots, latest, history))
+
+    def sample(self, out: Samples, logits: Tensor, plan: SamplePlan, history: History) -> None:
+        self._launch(sampling.sample(out, logits, plan, history))
 
     def _multiply(self, out: Tensor, x: Tensor, matrix: Panels, routing: Routing | None) -> None:
         needed = out.shape[0] * matmul.arranged_row_bytes(matrix)

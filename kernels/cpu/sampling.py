@@ -11,26 +11,57 @@ from triolet.kernels.cpu.native import as_float, pointer, shifted
 from triolet.kernels.cpu.pool import Operation
 from triolet.kernels.cpu.rowwise import row_of
 from triolet.kernels.cpu.simd import LANES, load, load_before, store
-from triolet.kernels.interface import LOWEST_LOGPROB, SamplePlan, Samples
+from triolet.kernels.interface import (
+    BLOCK_SIZE,
+    LOWEST_LOGPROB,
+    ROW_PLAN,
+    History,
+    SamplePlan,
+    Samples,
+    word_of,
+)
 
-LOGITS, SIZE, TOKENS, LOGPROBS, WIDTH = range(5)
-TEMPERATURE, TOP_K, TOP_P, MIN_P, UNIFORM, FORCED, WANTED, MASK_INDEX, MASKS = range(5, 14)
-EDIT_STARTS, EDIT_TOKENS, EDIT_SHIFTS, REPETITION_PENALTY = range(14, 18)
-BIAS_INDEX, BIAS_STARTS, BIAS_TOKENS, BIAS_VALUES = range(18, 22)
+LOGITS, SIZE, TOKENS, LOGPROBS, WIDTH, PLANS, MASKS = range(7)
+BIAS_STARTS, BIAS_TOKENS, BIAS_VALUES, HISTORY, TABLES = range(7, 12)
+
+# A row's plan.
+PLAN_BYTES = ROW_PLAN.itemsize
+TEMPERATURE, TOP_K, TOP_P, MIN_P = map(word_of, ("temperature", "top_k", "top_p", "min_p"))
+UNIFORM, FORCED, WANTED = map(word_of, ("uniform", "forced", "logprobs"))
+MASK, BIAS, SEEN_START, SEEN_END = map(word_of, ("mask", "bias", "seen_start", "seen_end"))
+REPETITION, PRESENCE, FREQUENCY = map(word_of, ("repetition", "presence", "frequency"))
+PROMPT_LENGTH, TABLE_START = map(word_of, ("prompt_length", "table_start"))
 
 BITS_OF_ONE = 0x3F800000  # floats from 0 to 1 rise with their bits
 
 
-def sample(out: Samples, logits: Tensor, plan: SamplePlan) -> Operation:
+def store_tokens(tokens: Tensor, slots: Tensor, latest: Tensor, history: Tensor) -> Operation:
+    arguments = tokens, tokens.shape[0], slots, latest, latest.stride(0), history
+    return Operation(compiled(_store_tokens), 1, arguments)
+
+
+def _store_tokens() -> Task:
+    own, rows, slots, latest, width, history = range(6)
+
+    def task(args: Pointer, _: int, scratch: int) -> None:
+        tokens = pointer(args[own], np.int32)
+        for row in range(args[rows]):
+            if tokens[row] < 0:
+                sampled = pointer(args[latest], np.int32)[(-1 - tokens[row]) * args[width]]
+                tokens[row] = max(sampled, 0)
+            pointer(args[history], np.int32)[pointer(args[slots], np.int32)[row]] = tokens[row]
+
+    return task
+
+
+def sample(out: Samples, logits: Tensor, plan: SamplePlan, history: History) -> Operation:
     rows, size = logits.shape
     arguments = (
-        *(logits, size, out.tokens, out.logprobs, out.tokens.shape[1]),
-        *(plan.temperature, plan.top_k, plan.top_p, plan.min_p, plan.uniform),
-        *(plan.forced, plan.logprobs, plan.mask_index, plan.masks),
-        *(plan.edit_starts, plan.edit_tokens, plan.edit_shifts, plan.repetition_penalty),
-        *(plan.bias_index, plan.bias_starts, plan.bias_tokens, plan.bias_values),
+        *(logits, size, out.tokens, out.logprobs, out.tokens.shape[1], plan.rows, plan.masks),
+        *(plan.bias_starts, plan.bias_tokens, plan.bias_values, history.tokens, history.tables),
     )
-    return Operation(compiled(_sample), rows, arguments, 4 * (size + LANES))
+    # The adjusted logits, and then a count for each token.
+    return Operation(compiled(_sample), rows, arguments, 8 * (size + LANES))
 
 
 @inline
@@ -45,20 +76,39 @@ def _peak(values: Pointer, size: int) -> float:
 
 
 @inline
-def _adjust(args: Pointer, row: int, adjusted: Pointer, logits: Pointer, size: int) -> None:
-    mask_index = pointer(args[MASK_INDEX], np.int32)[row]
-    mask = pointer(args[MASKS] + 4 * mask_index * ((size + 31) // 32), np.uint16)
+def _copy_allowed(args: Pointer, index: int, adjusted: Pointer, logits: Pointer, size: int) -> None:
+    mask = pointer(args[MASKS] + 4 * index * ((size + 31) // 32), np.uint16)
     for start in range(0, size, LANES):
         vector = load_before(logits, start, size, -np.inf)
-        if mask_index >= 0:
+        if index >= 0:
             vector = simd.keep_bits(vector, mask[start // LANES], -np.inf)
         store(adjusted, start, vector)
-    starts = pointer(args[EDIT_STARTS], np.int32)
-    penalty = pointer(args[REPETITION_PENALTY], np.float32)[row]
-    for edit in range(starts[row], starts[row + 1]):
-        token = pointer(args[EDIT_TOKENS], np.int32)[edit]
-        old, shift = adjusted[token], pointer(args[EDIT_SHIFTS], np.float32)[edit]
-        adjusted[token] = (old / penalty if old > 0 else old * penalty) + shift
+
+
+@inline
+def _token_at(args: Pointer, plan: Pointer, position: int) -> int:
+    block = pointer(args[TABLES], np.int32)[plan[TABLE_START] + position // BLOCK_SIZE]
+    return int(pointer(args[HISTORY], np.int32)[block * BLOCK_SIZE + position % BLOCK_SIZE])
+
+
+@inline
+def _penalise(
+    args: Pointer, plan: Pointer, floats: Pointer, adjusted: Pointer, counts: Pointer
+) -> None:
+    """Only the counts of the tokens that were seen are ever set or read."""
+    for position in range(plan[SEEN_START], plan[SEEN_END]):
+        counts[_token_at(args, plan, position)] = 0
+    for position in range(max(plan[SEEN_START], plan[PROMPT_LENGTH]), plan[SEEN_END]):
+        counts[_token_at(args, plan, position)] += 1
+    for position in range(plan[SEEN_START], plan[SEEN_END]):
+        token = _token_at(args, plan, position)
+        if counts[token] < 0:
+            continue
+        old = adjusted[token]
+        adjusted[token] = old / floats[REPETITION] if old > 0 else old * floats[REPETITION]
+        if counts[token] > 0:
+            adjusted[token] -= floats[PRESENCE] + counts[token] * floats[FREQUENCY]
+        counts[token] = -1  # done
 
 
 @inline
@@ -103,16 +153,16 @@ def _highest_floor(weights: Pointer, size: int, needed: float, counting: bool) -
 
 
 @inline
-def _draw(args: Pointer, row: int, weights: Pointer, size: int, peak: float) -> int:
-    temperature = pointer(args[TEMPERATURE], np.float32)[row]
+def _draw(plan: Pointer, floats: Pointer, weights: Pointer, size: int, peak: float) -> int:
+    temperature = floats[TEMPERATURE]
     for start in range(0, size, LANES):
         store(weights, start, simd.exp((load(weights, start) - peak) / temperature))
-    top_k, top_p = pointer(args[TOP_K], np.int32)[row], pointer(args[TOP_P], np.float32)[row]
+    top_k, top_p = plan[TOP_K], floats[TOP_P]
     floor = _highest_floor(weights, size, float(top_k), True) if top_k else 0.0
     if top_p < 1:
         needed = top_p * _measure(weights, size, floor, False)
         floor = max(floor, _highest_floor(weights, size, needed, False))
-    floor = max(floor, float(pointer(args[MIN_P], np.float32)[row]))
+    floor = max(floor, float(floats[MIN_P]))
 
     kept = 0.0
     for start in range(0, size, LANES):
@@ -120,7 +170,7 @@ def _draw(args: Pointer, row: int, weights: Pointer, size: int, peak: float) -> 
         store(weights, start, vector)
         kept += simd.total(vector)
     # The same sum again: it ends at `kept`, so it passes the goal in a vector that has weight.
-    goal, running, start = pointer(args[UNIFORM], np.float32)[row] * kept, 0.0, 0
+    goal, running, start = floats[UNIFORM] * kept, 0.0, 0
     while running + simd.total(load(weights, start)) <= goal:
         running += simd.total(load(weights, start))
         start += LANES
@@ -161,28 +211,26 @@ def _sample() -> Task:
         size = args[SIZE]
         logits = adjusted = row_of(args[LOGITS], row, size)
         tokens = shifted(pointer(args[TOKENS], np.int32), row * args[WIDTH])
-        starts, is_random = (
-            pointer(args[EDIT_STARTS], np.int32),
-            row_of(args[TEMPERATURE], row, 1)[0] > 0,
-        )
-        is_edited = starts[row] < starts[row + 1] or pointer(args[MASK_INDEX], np.int32)[row] >= 0
-        bias = pointer(args[BIAS_INDEX], np.int32)[row]
-        is_edited |= bias >= 0
+        plan = pointer(args[PLANS] + row * PLAN_BYTES, np.int32)
+        floats = pointer(args[PLANS] + row * PLAN_BYTES, np.float32)  # the same words
+        is_random, bias = floats[TEMPERATURE] > 0, plan[BIAS]
+        is_edited = plan[SEEN_START] < plan[SEEN_END] or plan[MASK] >= 0 or bias >= 0
         peak = raw_peak = _peak(logits, size)
         if is_random or is_edited:
             adjusted = pointer(scratch, np.float32)
-            _adjust(args, row, adjusted, logits, size)
+            _copy_allowed(args, plan[MASK], adjusted, logits, size)
+            _penalise(args, plan, floats, adjusted, pointer(scratch + 4 * (size + LANES), np.int32))
             if bias >= 0:
                 _add_bias(args, bias, adjusted)
             peak = _peak(adjusted, size) if is_edited else peak
         if not (np.isfinite(peak) and np.isfinite(raw_peak)):
             tokens[0] = -1
             return
-        forced, wanted = pointer(args[FORCED], np.int32)[row], pointer(args[WANTED], np.int32)[row]
+        forced, wanted = plan[FORCED], plan[WANTED]
         if forced >= 0:
             tokens[0] = forced
         elif is_random:
-            tokens[0] = _draw(args, row, adjusted, size, peak)
+            tokens[0] = _draw(plan, floats, adjusted, size, peak)
         else:
             tokens[0] = _first_at_least(adjusted, size, peak)
         if wanted >= 0:

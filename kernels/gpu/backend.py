@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from triolet.kernels.gpu import rowwise
+from triolet.kernels.gpu import rowwise, sampling
 from triolet.kernels.gpu.attention import attend
 from triolet.kernels.gpu.matmul import matmul
 from triolet.kernels.gpu.packing import DeviceMatrix, pack
@@ -32,7 +32,8 @@ class TritonKernels:
         plain = PlainKernels(device, dtype)
         self.new_cache, self.call, self.gather = plain.new_cache, plain.call, plain.gather
         self.route, self.combine = plain.route, plain.combine
-        self.soft_cap, self.sample = plain.soft_cap, plain.sample
+        self.soft_cap = plain.soft_cap
+        self.store_tokens, self.sample = sampling.store_tokens, sampling.Sampler()
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> DeviceMatrix:
         return pack([weight], bias, self.device, self.dtype)

@@ -36,7 +36,7 @@ class DeviceDefaults:
     speculative: Speculation
     draft_rows: int  # up to about here, a step's time is that of reading the weights
     overlaps: bool
-    pads: bool  # decode steps are padded to a few sizes, and only those are replayed
+    pads: bool  # steps are padded to buckets of rows, since a capture is slow and is kept for good
 
 
 CPU_DEFAULTS = DeviceDefaults(

@@ -5,8 +5,6 @@ from typing import Protocol
 import attrs
 import torch
 
-from triolet.arithmetic import round_up
-from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.options import ModelOptions
 from triolet.model.runtime import machine, sizing
 from triolet.model.runtime.interface import Capacity
@@ -34,7 +32,7 @@ class HostMemory:
 
     def pool_bytes(self, capacity: Capacity, token_bytes: int, free_before: int) -> tuple[int, int]:
         context, available = capacity.max_model_len, self.free()
-        useful = capacity.limits.max_num_seqs * round_up(context, BLOCK_SIZE) * token_bytes
+        useful = sizing.running_tokens(capacity) * token_bytes
         return min(useful, sizing.default_cpu_pool(available, context * token_bytes)), available
 
 
@@ -52,5 +50,8 @@ class GpuMemory:
     def pool_bytes(self, capacity: Capacity, token_bytes: int, free_before: int) -> tuple[int, int]:
         available, total = torch.cuda.mem_get_info(self.device)
         share = self.options.gpu_memory_utilization
-        default = sizing.default_gpu_pool(total, free_before, available, share)
-        return default, default if self.options.kv_cache_tokens is None else available
+        allowed = sizing.default_gpu_pool(total, free_before, available, share)
+        if self.options.kv_cache_tokens is not None:
+            allowed = max(0, available - sizing.GRAPH_RESERVE)
+        # As much again for the prefix cache.
+        return min(allowed, 2 * sizing.running_tokens(capacity) * token_bytes), allowed

@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from triolet.kernels.interface import BatchLayout
 from triolet.model.networks.transformer import Transformer
 from triolet.model.runtime.interface import Capacity
 from triolet.model.runtime.staging import StepShape, most_words, sections_of, spans_of
 
-KEPT_CAPTURES = 128  # a CPU meets hundreds of sizes, and captures one in milliseconds
+KEPT_CAPTURES = 136  # a CPU meets hundreds of sizes, and captures one in milliseconds
 
 Call = Callable[[], None]
 
@@ -25,14 +24,17 @@ class Executor:
     Nothing here refers back to it, so a device's memory is freed without waiting for the GC.
     """
 
-    def __init__(self, model: Transformer, caches: Sequence[Any], capacity: Capacity) -> None:
+    def __init__(
+        self, model: Transformer, caches: Sequence[Any], capacity: Capacity, evicts: bool
+    ) -> None:
+        """A GPU never `evicts`: destroying a graph can free the cuBLAS workspace of the others."""
         self.model = model
         self.capacity = capacity
         device = model.kernels.device
         self.inputs = torch.zeros(most_words(capacity), dtype=torch.int32, device=device)
         self._caches = caches
         self._replays: dict[tuple[int, ...], Call] = {}  # the least lately used first
-        self._most_replays = KEPT_CAPTURES + capacity.limits.max_num_seqs // 8  # every bucket's
+        self._evicts = evicts
 
     def run(self, shape: StepShape) -> None:
         if self.model.group is not None:
@@ -52,14 +54,11 @@ class Executor:
         rows, logit_rows, words, decoding, replayed = self.model.group.broadcast_integers(_NO_STEP)
         return StepShape(rows, logit_rows, words, bool(decoding), bool(replayed)) if rows else None
 
-    def tokens(self, rows: int) -> Tensor:
-        return self.inputs.narrow(0, sections_of(self.capacity, rows).tokens, rows)
-
     def _call(self, replayed: bool, build: Callable[..., Call], *size: int) -> None:
         if not replayed:
             return build(*size)()
         replay = self._replays.pop(size, None) or self.model.kernels.capture(build(*size))
-        if len(self._replays) >= self._most_replays:
+        if self._evicts and len(self._replays) >= KEPT_CAPTURES:
             del self._replays[next(iter(self._replays))]
         self._replays[size] = replay
         replay()
@@ -75,7 +74,7 @@ class Executor:
             decoding=decoding,
             max_length=self.capacity.max_model_len,
         )
-        return partial(self.model.forward, self.tokens(rows), layout, self._caches)
+        return partial(self.model.forward, section(at.tokens, rows), layout, self._caches)
 
     def _projection(self, rows: int) -> Call:
         return partial(self.model.project, self.inputs[:rows])

@@ -1,13 +1,12 @@
 """What the step loop and a runner say to each other. Imports no torch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
-from triolet.model.runtime.penalties import NO_TOKENS, LogitBias, TokenCounts
 from triolet.scheduler.batch import Batch, Limits
 
 MAX_LOGPROBS = 20
@@ -16,7 +15,21 @@ TokenMask = NDArray[np.int32]
 """Bit `token % 32` of word `token // 32` is set if the token is allowed."""
 
 
-@attrs.frozen(kw_only=True)
+@attrs.frozen(eq=False)
+class LogitBias:
+    """Built once, and shared by every sequence of a request."""
+
+    tokens: NDArray[np.int32]
+    values: NDArray[np.float32]
+
+
+def logit_bias(values: Mapping[int, float], forbidden: Iterable[int] = ()) -> LogitBias | None:
+    if not (merged := {**values, **dict.fromkeys(forbidden, -np.inf)}):
+        return None
+    return LogitBias(np.fromiter(merged, np.int32), np.fromiter(merged.values(), np.float32))
+
+
+@attrs.frozen(kw_only=True, eq=False)
 class SamplerSettings:
     """One sequence's sampling, validated and with every default filled in."""
 
@@ -29,35 +42,20 @@ class SamplerSettings:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    # The prompt's distinct tokens, sorted, if there is a repetition penalty.
-    prompt_tokens: NDArray[np.int32] = attrs.field(default=NO_TOKENS, eq=False)
     logit_bias: LogitBias | None = None
     min_tokens: int = 0
     early_bias: LogitBias | None = None  # in its place until then: it also forbids the stop tokens
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     prompt_logprobs: int | None = None
 
-    def new_counts(self) -> TokenCounts | None:
-        """For one sequence, if it has any penalty."""
-        if (
-            self.repetition_penalty == 1
-            and not self.presence_penalty
-            and not self.frequency_penalty
-        ):
-            return None
-        return TokenCounts(self.prompt_tokens, self.presence_penalty, self.frequency_penalty)
 
+class Draws(NamedTuple):
+    """What to do with a step's logit rows."""
 
-class LogitRow(NamedTuple):
-    """What to do with one row of logits: draw the token at `position`, or score it."""
-
-    settings: SamplerSettings
-    # Everything before `position`. A position inside the prompt is scored, so there it must
-    # reach one further. Borrowed for the length of the call to `sample`.
-    history: Sequence[int]
-    position: int
-    mask: TokenMask | None = None
-    counts: TokenCounts | None = None  # of the history but for drafts. Borrowed likewise.
+    settings: Sequence[SamplerSettings]  # for each span
+    # By logit row, for the few that have one:
+    scored: Mapping[int, int] = {}  # the prompt's next token, which is scored in place of a draw
+    masks: Mapping[int, TokenMask] = {}
 
 
 class Sampled(NamedTuple):
@@ -94,5 +92,5 @@ class Runner(Protocol):
     def forward(self, batch: Batch) -> None:
         """Launch the batch. A placeholder stands for a token of the latest `sample`."""
 
-    def sample(self, rows: Sequence[LogitRow]) -> Callable[[], Sequence[Sampled]]:
+    def sample(self, draws: Draws) -> Callable[[], Sequence[Sampled]]:
         """Launch sampling on the latest batch's logit rows. The result waits for the device."""

@@ -26,13 +26,17 @@ from triolet.model.runtime.backends import Backend, open_backend
 from triolet.model.runtime.executor import Executor
 from triolet.model.runtime.interface import Capacity, StepOutOfMemory
 from triolet.model.runtime.runner import ModelRunner
-from triolet.model.runtime.staging import buckets_up_to
+from triolet.model.runtime.staging import Replay
 from triolet.scheduler.batch import Limits
 
 logger = logging.getLogger("triolet.model")
 
 FEWEST_LOGIT_ROWS = 64  # so that scoring a prompt is not slowed by a small --max-num-seqs
 ALONE = Membership()
+_SAVES_MEMORY = (
+    "lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization, "
+    "or do without CUDA graphs: --enforce-eager"
+)
 
 
 @contextmanager
@@ -59,8 +63,7 @@ def open_runner(
             runner = Loader(shard, source, options, backend, member, group, check_stop).load()
         except (torch.OutOfMemoryError, StepOutOfMemory) as error:
             cause = one_line(error.__cause__ or error)[:120]
-            advice = "lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization"
-            raise LoadError(f"too little GPU memory ({cause}); {advice}") from error
+            raise LoadError(f"too little GPU memory ({cause}); {_SAVES_MEMORY}") from error
         stack.callback(runner.close)
         machine.return_freed_memory()
         if group is not None and member.rank == 0:
@@ -103,17 +106,28 @@ class Loader:
         kv_dtype = backend.kv_dtype(self.options, parameters.kv_bound)
         if backend.is_gpu:
             memory.release_spare()  # torch keeps all that it takes from here on: the peak
-            warmup.run_largest_step(self._runner(model, capacity, kv_dtype, buckets=()))
+            warmup.run_largest_step(self._runner(model, capacity, kv_dtype, "off"))
         capacity = self._with_pool(capacity, kv_dtype, free_before, weights)
-        buckets = None
+        replay: Replay = "exact"
         if backend.defaults.pads:
-            sequences = capacity.limits.max_num_seqs
-            buckets = () if self.options.enforce_eager else buckets_up_to(sequences)
-        runner = self._runner(model, capacity, kv_dtype, buckets)
-        warmup.warm_up(runner, buckets if backend.is_gpu else None, self.check_stop)
-        if buckets:
-            selfcheck.check_replay(runner)
+            replay = "off" if self.options.enforce_eager else "padded"
+        runner = self._runner(model, capacity, kv_dtype, replay)
+        self._warm_up(runner, replay)
         return runner
+
+    def _warm_up(self, runner: ModelRunner, replay: Replay) -> None:
+        """Triton compiles for each choice of tiles. Elsewhere one step uses every kernel."""
+        compiles = self.backend.is_gpu and self.backend.is_triton
+        steps = warmup.every_bucket(runner.capacity) if compiles else [[1]]
+        try:
+            warmup.warm_up(runner, steps, self.check_stop)
+        except RuntimeError as error:
+            if replay != "padded":
+                raise
+            cause = f"a step could not be captured as a CUDA graph: {one_line(error)[:300]}"
+            raise LoadError(f"{cause}; --enforce-eager does without graphs") from error
+        if replay == "padded":
+            selfcheck.check_replay(runner)
 
     def check_kernels(self, capacity: Capacity) -> None:
         """One layer of each kind, with its real weights, before the rest take the memory."""
@@ -125,10 +139,11 @@ class Loader:
         self.source.unread.update(unread)
         sizes = selfcheck.ROWS, len(selfcheck.LENGTHS)
         model = Transformer(self.shard, parameters, kernels, *sizes, self.group)
-        runner = self._runner(model, capacity, kernels.dtype, buckets=())
+        runner = self._runner(model, capacity, kernels.dtype, "off")
         try:
             for batch in selfcheck.trial_batches(capacity):
                 runner.forward(batch)
+            selfcheck.check_sampling(self.backend.kernels, capacity.vocab_size)
         except (LoadError, StepOutOfMemory):
             raise
         except Exception as error:  # Triton needs a C compiler, and a driver that is new enough
@@ -208,7 +223,7 @@ class Loader:
         model: Transformer,
         capacity: Capacity,
         kv_dtype: torch.dtype,
-        buckets: tuple[int, ...] | None,
+        replay: Replay,
     ) -> ModelRunner:
         caches = model.new_caches(capacity.limits.num_blocks + 1, kv_dtype)  # and the null block
-        return ModelRunner(Executor(model, caches, capacity), buckets)
+        return ModelRunner(Executor(model, caches, capacity, evicts=replay == "exact"), replay)

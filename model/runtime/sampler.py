@@ -1,21 +1,19 @@
-"""Turns each row's settings and history into the arrays of a `SamplePlan`."""
+"""Turns a step's `Draws` into a `SamplePlan`. The work for a row is copying its settings."""
 
 from collections.abc import Sequence
-from operator import attrgetter
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from triolet.kernels.interface import SamplePlan
-from triolet.model.runtime.interface import LogitRow, TokenMask
-from triolet.model.runtime.penalties import NO_TOKENS, LogitBias
+from triolet.kernels.interface import ROW_PLAN, SamplePlan
+from triolet.model.runtime.interface import Draws, LogitBias, SamplerSettings
 
 _NO_MASKS = np.zeros((0, 0), np.int32)
-_NO_VALUES = np.zeros(0, np.float32)
-_USUAL_FIELDS = attrgetter("key", "temperature", "top_k", "top_p", "min_p")
+_NO_BIAS = LogitBias(np.zeros(0, np.int32), np.zeros(0, np.float32))
+_NEVER = 2**31 - 1  # a `seen_start` for a row with no penalty
 
 
-def uniforms(keys: Sequence[int], positions: Sequence[int]) -> NDArray[np.float32]:
+def uniforms(keys: Sequence[int], positions: ArrayLike) -> NDArray[np.float32]:
     """SplitMix64 at an offset: a draw depends on its key and its position, and nothing else."""
     word = np.uint64
     state = np.array(keys, word) + (np.array(positions, word) + word(1)) * word(0x9E3779B97F4A7C15)
@@ -25,49 +23,64 @@ def uniforms(keys: Sequence[int], positions: Sequence[int]) -> NDArray[np.float3
     return top.astype(np.float32) / np.float32(2**24)
 
 
-def plan_sampling(rows: Sequence[LogitRow]) -> SamplePlan:
-    everyone, _, positions, _, _ = zip(*rows, strict=True)
-    keys, temperature, top_k, top_p, min_p = zip(*map(_USUAL_FIELDS, everyone), strict=True)
-    forced, logprobs, mask_index, bias_index = np.full((4, len(rows)), -1, np.int32)
-    edit_counts, penalties = [0] * len(rows), [1.0] * len(rows)
-    masks: list[TokenMask] = []
-    biases: dict[LogitBias, int] = {}
-    edit_tokens, shifts = [NO_TOKENS], [_NO_VALUES]
-    for index, (settings, history, position, mask, counts) in enumerate(rows):
-        if (generated := position - settings.prompt_length) < 0:
-            forced[index] = history[position]
-            if settings.prompt_logprobs is not None:
-                logprobs[index] = settings.prompt_logprobs
-            continue
-        if settings.logprobs is not None:
-            logprobs[index] = settings.logprobs
-        if mask is not None:
-            mask_index[index] = len(masks)
-            masks.append(mask)
-        if bias := settings.early_bias if generated < settings.min_tokens else settings.logit_bias:
-            bias_index[index] = biases.setdefault(bias, len(biases))
-        if counts is not None:
-            drafts = history[settings.prompt_length + counts.generated : position]
-            tokens, own_shifts = counts.edits(drafts)
-            edit_tokens.append(tokens)
-            shifts.append(own_shifts)
-            edit_counts[index], penalties[index] = len(tokens), settings.repetition_penalty
-    return SamplePlan(
-        temperature=np.array(temperature, np.float32),
-        top_k=np.array(top_k, np.int32),
-        top_p=np.array(top_p, np.float32),
-        min_p=np.array(min_p, np.float32),
-        uniform=uniforms(keys, positions),
-        forced=forced,
-        logprobs=logprobs,
-        mask_index=mask_index,
-        masks=np.stack(masks) if masks else _NO_MASKS,
-        edit_starts=np.cumsum([0, *edit_counts], dtype=np.int32),
-        edit_tokens=np.concatenate(edit_tokens),
-        edit_shifts=np.concatenate(shifts),
-        repetition_penalty=np.array(penalties, np.float32),
-        bias_index=bias_index,
-        bias_starts=np.cumsum([0, *(len(bias.tokens) for bias in biases)], dtype=np.int32),
-        bias_tokens=np.concatenate([NO_TOKENS, *(bias.tokens for bias in biases)]),
-        bias_values=np.concatenate([_NO_VALUES, *(bias.values for bias in biases)]),
-    )
+def _packed(settings: SamplerSettings) -> bytes:
+    """The row's plan, but for what changes from step to step."""
+    # The repetition penalty counts the prompt, as in transformers; OpenAI's two do not.
+    seen_start = _NEVER
+    if settings.repetition_penalty != 1:
+        seen_start = 0
+    elif settings.presence_penalty or settings.frequency_penalty:
+        seen_start = settings.prompt_length
+    fields = {
+        "temperature": settings.temperature,
+        "top_k": settings.top_k,
+        "top_p": settings.top_p,
+        "min_p": settings.min_p,
+        "logprobs": -1 if settings.logprobs is None else settings.logprobs,
+        "repetition": settings.repetition_penalty,
+        "presence": settings.presence_penalty,
+        "frequency": settings.frequency_penalty,
+        "seen_start": seen_start,
+        "prompt_length": settings.prompt_length,
+    }
+    with np.errstate(over="ignore"):  # a huge setting becomes infinite
+        return np.array(tuple(fields.get(f, -1) for f in ROW_PLAN.names or ()), ROW_PLAN).tobytes()
+
+
+class SamplePlanner:
+    def __init__(self) -> None:
+        # Of the latest step alone, so a sequence that leaves needs no release.
+        self._packed: dict[SamplerSettings, bytes] = {}
+
+    def plan(
+        self, draws: Draws, counts: Sequence[int], positions: NDArray[np.int_], tables: ArrayLike
+    ) -> SamplePlan:
+        """Each span has `counts` logit rows. For each of those rows, `positions` is that of the
+        token that it draws, and `tables` is where its block table starts."""
+        settings = draws.settings
+        if counts.count(1) != len(counts):
+            settings = [s for s, count in zip(settings, counts, strict=True) for _ in range(count)]
+        known = self._packed
+        self._packed = {each: known.get(each) or _packed(each) for each in set(settings)}
+        rows = np.frombuffer(bytearray().join(map(self._packed.__getitem__, settings)), ROW_PLAN)
+        rows["seen_end"], rows["table_start"] = positions, tables
+        if rows["temperature"].any():
+            rows["uniform"] = uniforms([each.key for each in settings], positions)
+        if draws.masks:
+            rows["mask"][list(draws.masks)] = range(len(draws.masks))
+        for row, token in draws.scored.items():
+            own, top = rows[row], settings[row].prompt_logprobs
+            own["forced"], own["logprobs"], own["seen_end"] = token, -1 if top is None else top, 0
+        biases: dict[LogitBias, int] = {}
+        for row, each in enumerate(settings):
+            if (each.logit_bias or each.early_bias) and row not in draws.scored:
+                is_early = positions[row] - each.prompt_length < each.min_tokens
+                if bias := each.early_bias if is_early else each.logit_bias:
+                    rows["bias"][row] = biases.setdefault(bias, len(biases))
+        return SamplePlan(
+            rows=rows,
+            masks=np.stack(list(draws.masks.values())) if draws.masks else _NO_MASKS,
+            bias_starts=np.cumsum([0, *(len(bias.tokens) for bias in biases)], dtype=np.int32),
+            bias_tokens=np.concatenate([bias.tokens for bias in (_NO_BIAS, *biases)]),
+            bias_values=np.concatenate([bias.values for bias in (_NO_BIAS, *biases)]),
+        )

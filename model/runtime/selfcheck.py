@@ -5,14 +5,16 @@ from functools import partial
 from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 
-from triolet.kernels.interface import BLOCK_SIZE, Kernels, Routing
+from triolet.kernels.interface import BLOCK_SIZE, History, Kernels, Routing, Samples
 from triolet.kernels.plain import PlainKernels
 from triolet.model.errors import LoadError
-from triolet.model.runtime.interface import Capacity
+from triolet.model.runtime.interface import Capacity, Draws, SamplerSettings, logit_bias
 from triolet.model.runtime.runner import ModelRunner
+from triolet.model.runtime.sampler import SamplePlanner
 from triolet.scheduler.batch import Batch, Span
 
 # Of a row's length. The two back ends round at different points; a fault is off by far more.
@@ -20,6 +22,10 @@ TOLERANCE = {torch.bfloat16: 0.04, torch.float16: 0.01, torch.float32: 0.001}
 LENGTHS = (150, 17, 1)
 BLOCKS = 16  # enough for those
 ROWS = sum(LENGTHS)
+_TRIAL_SETTINGS: tuple[dict[str, Any], ...] = (
+    {"top_k": 5, "top_p": 0.8, "frequency_penalty": 0.5},
+    {"min_p": 0.3, "repetition_penalty": 2, "logit_bias": logit_bias({0: 1.0})},
+)
 
 
 def _error(ours: Tensor, expected: Tensor) -> float:
@@ -38,6 +44,7 @@ class Shadowed:
 
     def __init__(self, kernels: Kernels[Any, Any]) -> None:
         self.device, self.dtype, self.call = kernels.device, kernels.dtype, kernels.call
+        self.store_tokens = kernels.store_tokens
         self._ours, self._plain = kernels, PlainKernels(kernels.device, kernels.dtype)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
@@ -86,19 +93,47 @@ def trial_batches(capacity: Capacity) -> tuple[Batch, Batch]:
             prefill.append(Span(key, 0, tuple(tokens), blocks, 1))
             decode.append(Span(key, length, (last,), blocks, 1))
             rows -= length
-    return Batch(0, tuple(prefill)), Batch(0, tuple(decode))
+    return Batch.of(prefill), Batch.of(decode)
+
+
+def replay_error(replaying: ModelRunner, batch: Batch) -> float:
+    """How far the logits of a padded replay are from those of the same step run eagerly, as a
+    share of what is allowed."""
+    model = replaying.executor.model
+    logits = model.logits[: sum(batch.logit_rows)]
+    ModelRunner(replaying.executor, "off").forward(batch)
+    expected = logits.clone()
+    logits.fill_(torch.nan)
+    replaying.forward(batch)
+    # Padding changes which matmul runs, and every later layer adds to that difference.
+    return _error(logits, expected) / (5 * TOLERANCE[model.kernels.dtype])
 
 
 def check_replay(replaying: ModelRunner) -> None:
-    model, eager = replaying.executor.model, ModelRunner(replaying.executor, buckets=())
-    prefill, decode = trial_batches(replaying.capacity)
-    logits = model.logits[: len(decode.spans)]
-    eager.forward(prefill)
-    eager.forward(decode)
-    expected = logits.clone()
-    logits.fill_(torch.nan)
-    replaying.forward(decode)
-    # Padding changes which matmul runs, and every later layer adds to that difference.
-    if not (error := _error(logits, expected)) <= 5 * TOLERANCE[model.kernels.dtype]:
-        cause = f"a CUDA graph differs from the same step run eagerly by {error:.1%}"
-        raise LoadError(f"{cause}; --enforce-eager avoids it")
+    for batch in trial_batches(replaying.capacity):
+        if not replay_error(replaying, batch) <= 1:
+            cause = f"a CUDA graph differs from the same step of {len(batch)} sequences run eagerly"
+            raise LoadError(f"{cause}; --enforce-eager avoids it")
+
+
+def check_sampling(kernels: Kernels[Any, Any], vocab_size: int) -> None:
+    """Each setting on made-up logits. A few tokens have most of the weight, so that rounding
+    cannot change a draw."""
+    settings = [
+        SamplerSettings(key=key, prompt_length=4, logprobs=2, temperature=key % 3, **given)
+        for key, given in enumerate(_TRIAL_SETTINGS * 3)
+    ]
+    count, size, device = len(settings), min(vocab_size, BLOCK_SIZE), kernels.device
+    likely = torch.arange(size) * (vocab_size // size)
+    logits = torch.full((count, vocab_size), -60.0)
+    logits[:, likely] = torch.arange(count * size).view(count, size).sin()
+    history = History(likely.int().to(device), torch.zeros(1, dtype=torch.int32, device=device))
+    plan = SamplePlanner().plan(Draws(settings), [1] * count, np.full(count, size), 0)
+    results = []
+    for each in (kernels, PlainKernels(device, kernels.dtype)):
+        scores = torch.zeros(count, 3, device=device)
+        each.sample(out := Samples(scores.int(), scores), logits.to(device), plan, history)
+        results.append(out)
+    ours, expected = results
+    if not (ours.tokens.equal(expected.tokens) and _error(ours.logprobs, expected.logprobs) < 1e-3):
+        raise LoadError("the Triton kernel sample differs from torch; --kernels torch avoids it")

@@ -4,7 +4,7 @@ import logging
 
 import attrs
 
-from triolet.arithmetic import ceil_div
+from triolet.arithmetic import ceil_div, round_up
 from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.errors import LoadError
 from triolet.model.networks.architecture import Architecture
@@ -12,12 +12,13 @@ from triolet.model.networks.rotary import short_context
 from triolet.model.networks.shard import Shard
 from triolet.model.options import ModelOptions
 from triolet.model.quantization.quantize import BYTES_PER_WEIGHT
+from triolet.model.runtime.interface import Capacity
 
 logger = logging.getLogger("triolet.model")
 
 GIB = 2**30
 MODEST_POOL = 2 * GIB
-GRAPH_RESERVE = GIB // 2  # graphs are captured after the pool is made, since they hold its address
+GRAPH_RESERVE = GIB  # graphs are captured after the pool is made, since they hold its address
 
 
 def in_gib(size: int) -> str:
@@ -43,6 +44,11 @@ def default_gpu_pool(total: int, free_before: int, free_after: int, utilization:
     """What is left of this engine's share, given the free memory before loading and at its peak."""
     share = int(total * utilization) - (free_before - free_after)
     return max(0, min(share, free_after) - GRAPH_RESERVE)
+
+
+def running_tokens(capacity: Capacity) -> int:
+    """The most that the running sequences could hold."""
+    return capacity.limits.max_num_seqs * round_up(capacity.max_model_len, BLOCK_SIZE)
 
 
 def wanted_context(architecture: Architecture, options: ModelOptions) -> int:

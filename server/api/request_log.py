@@ -8,7 +8,7 @@ from triolet.scheduler.batch import Job
 from triolet.server.api.errors import ApiError, Cause
 from triolet.server.api.metrics import Metrics
 from triolet.server.common.output import Chunk, Usage
-from triolet.server.engine.bridge import Lease
+from triolet.server.engine.lease import Lease
 
 logger = logging.getLogger("triolet.requests")
 

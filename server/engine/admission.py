@@ -4,8 +4,9 @@ from collections.abc import Awaitable, Callable
 
 import trio
 
-from triolet.server.engine.bridge import Bridge, Lease
+from triolet.server.engine.bridge import Bridge
 from triolet.server.engine.generation import Generation
+from triolet.server.engine.lease import Lease
 from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.request import Request
 from triolet.server.text.chunks import ChunkBuilder

@@ -1,6 +1,5 @@
 """The Trio half of the engine: a memory channel for each sequence, and the thread's supervision."""
 
-import math
 import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
@@ -9,18 +8,18 @@ from queue import SimpleQueue
 import attrs
 import trio
 
-from triolet.model.runtime.interface import Capacity, Runner, TokenMask
-from triolet.scheduler.batch import Statistics
+from triolet.model.runtime.interface import Capacity, Runner, Sampled, TokenMask
+from triolet.scheduler.batch import Ending, Progress, Statistics
 from triolet.scheduler.scheduler import Scheduler
 from triolet.server.common.errors import EngineError, GenerationError, OverloadedError, RequestError
+from triolet.server.engine.flushing import FlushClock
+from triolet.server.engine.lease import Lease
 from triolet.server.engine.loop import StepLoop
 from triolet.server.engine.messages import (
     Abort,
     Command,
-    MaskRequest,
     Masks,
     Release,
-    Report,
     Stop,
     Submit,
     Update,
@@ -34,50 +33,11 @@ OpenRunner = Callable[[Callable[[], None]], AbstractContextManager[Runner]]
 TICKS_TO_FROZEN = 8
 TICKS_TO_UNHEALTHY = 2
 
-
-_Channel = tuple[trio.MemorySendChannel[Report], trio.MemoryReceiveChannel[Report]]
+NOT_FINITE = "No token could be chosen: the logits were not finite, or every token was forbidden."
 
 
 class _StoppedWhileLoading(BaseException):
     """Not an Exception, so that no loader mistakes it for a fault of the checkpoint."""
-
-
-class Lease:
-    """Trio's claim on one sequence, with its channel of reports.
-
-    The step thread may hold the sequence until `released` is set.
-    """
-
-    def __init__(self, sequence_id: int, first_id: int) -> None:
-        self.sequence_id = sequence_id
-        self.first_id = first_id  # of its request
-        self.mask_requests: trio.MemorySendChannel[MaskRequest] | None = None
-        self.started = trio.Event()  # or ended, if it never started
-        self._channel: _Channel | None = None
-        self.released = trio.Event()
-        self.release_sent = False
-        self.submitted_at = time.monotonic()
-        self.started_at: float | None = None
-
-    @property
-    def channel(self) -> _Channel:
-        """Made on first use: one request may queue thousands of sequences, and leave at once."""
-        if self._channel is None:
-            # Bounded all the same: a report carries at least one token or score, or the ending.
-            self._channel = trio.open_memory_channel[Report](math.inf)
-            if self.released.is_set():
-                self._channel[0].close()
-        return self._channel
-
-    def stop_reading(self) -> None:
-        if self._channel is not None:
-            self._channel[1].close()
-
-    def end(self) -> None:
-        if self._channel is not None:
-            self._channel[0].close()
-        self.started.set()
-        self.released.set()
 
 
 class Bridge:
@@ -93,6 +53,7 @@ class Bridge:
         self._step_timeout = step_timeout
         self._inbox: SimpleQueue[Command] = SimpleQueue()
         self._leases: dict[int, Lease] = {}
+        self._clock = FlushClock(self._report)
         self._next_id = 0
         self._sizes: dict[int, int] = {}  # leases by `first_id`, of requests that have several
         self._resting = False
@@ -195,6 +156,7 @@ class Bridge:
         with trio.CancelScope(shield=True), self._thread_scope:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(self._watch)
+                nursery.start_soon(self._clock.run)
                 try:
                     await trio.to_thread.run_sync(
                         self._thread_main,
@@ -259,21 +221,44 @@ class Bridge:
         for request in update.mask_requests:
             if (lease := self._leases.get(request.sequence_id)) and lease.mask_requests:
                 lease.mask_requests.send_nowait(request)
-        for report in update.reports:
-            if (lease := self._leases.get(report.sequence_id)) is None:
-                continue
-            try:
-                lease.channel[0].send_nowait(report)
-            except trio.BrokenResourceError:
-                self.release(lease)
-            if report.ending is not None:
-                self._end_lease(report.sequence_id)
+        self._hand_out(update.progress, update.sampled)
+        for sequence_id, error in update.failures:
+            if (lease := self._leases.get(sequence_id)) is not None:
+                self._report(lease, "error", error)
+                self._end_lease(sequence_id)
         for sequence_id in update.released:
             self._end_lease(sequence_id)
+        self._clock.after_step(update.statistics.running)
+
+    def _hand_out(self, progress: Progress, sampled: Sequence[Sampled]) -> None:
+        """A first token and an ending never wait for the clock."""
+        leases, held = self._leases, self._clock.held
+        for sequence_id, first, draw, end, cached_tokens, ending in zip(*progress, strict=True):
+            if (lease := leases.get(sequence_id)) is None:
+                continue
+            lease.tokens += sampled[draw:end]
+            if ending is None and lease.has_reported_a_token:
+                held[sequence_id] = lease
+                continue
+            lease.prompt_scores += sampled[first:draw]
+            lease.cached_tokens = cached_tokens
+            self._report(lease, ending, GenerationError(NOT_FINITE) if ending == "error" else None)
+            if ending is not None:
+                self._end_lease(sequence_id)
+
+    def _report(
+        self, lease: Lease, ending: Ending | None = None, error: GenerationError | None = None
+    ) -> None:
+        if lease.tokens or lease.prompt_scores or ending:
+            try:
+                lease.channel[0].send_nowait(lease.take_report(ending, error))
+            except trio.BrokenResourceError:
+                self.release(lease)
 
     def _end_lease(self, sequence_id: int) -> None:
         # When a finish crosses a release, the finish comes first and the second finds nothing.
         if (lease := self._leases.pop(sequence_id, None)) is not None:
+            self._report(lease)  # what the clock still holds
             lease.end()
             if (left := self._sizes.pop(lease.first_id, 0) - 1) > 0:
                 self._sizes[lease.first_id] = left

@@ -14,7 +14,8 @@ from triolet.scheduler.batch import Statistics
 from triolet.server.common.errors import EngineError, OverloadedError, RequestError
 from triolet.server.common.threads import Threads
 from triolet.server.engine.admission import Admission
-from triolet.server.engine.bridge import Bridge, Lease, OpenRunner
+from triolet.server.engine.bridge import Bridge, OpenRunner
+from triolet.server.engine.lease import Lease
 from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.options import EngineOptions
 from triolet.server.engine.request import Inputs, Request, build_request

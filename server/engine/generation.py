@@ -7,8 +7,8 @@ import trio
 
 from triolet.server.common.errors import GenerationError
 from triolet.server.common.output import Chunk, FinishReason
-from triolet.server.engine.bridge import Bridge, Lease
-from triolet.server.engine.messages import Report
+from triolet.server.engine.bridge import Bridge
+from triolet.server.engine.lease import Lease, Report
 from triolet.server.text.chunks import ChunkBuilder
 
 

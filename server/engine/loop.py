@@ -2,41 +2,41 @@
 
 import logging
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
+from itertools import accumulate
 from queue import Empty, SimpleQueue
 
 import attrs
 
 from triolet.model.runtime.interface import (
-    LogitRow,
+    Draws,
     Runner,
     Sampled,
     SamplerSettings,
     StepOutOfMemory,
+    TokenMask,
 )
-from triolet.scheduler.batch import Batch, Span
+from triolet.scheduler.batch import Batch, Progress, Span
 from triolet.scheduler.scheduler import Scheduler
 from triolet.server.common.errors import GenerationError
+from triolet.server.engine.mask_state import MaskState
 from triolet.server.engine.messages import (
     Abort,
     Command,
     MaskRequest,
     Masks,
     Release,
-    Report,
     Submit,
     Update,
 )
 from triolet.server.engine.pacing import Pacer
-from triolet.server.engine.sampling_state import SamplingState
 
 logger = logging.getLogger("triolet.engine")
 
 MASK_PATIENCE = 0.003  # seconds that a step waits for masks, beyond its own forward pass
-NOT_FINITE = "No token could be chosen: the logits were not finite, or every token was forbidden."
 OUT_OF_MEMORY = "The device ran out of memory; lower --gpu-memory-utilization or --max-num-seqs."
-_ABANDONED_ROW = LogitRow(SamplerSettings(), (), 0)
+ABANDONED = SamplerSettings()  # for the rows of a sequence that has left since they were launched
 
 
 @attrs.frozen
@@ -56,9 +56,11 @@ class StepLoop:
         self._publish = publish
         self._scheduler = Scheduler(runner.capacity.limits)
         self._pacer = Pacer(runner.capacity.step_seconds)
-        self._states: dict[int, SamplingState] = {}
-        self._masked: set[int] = set()
-        self._reports: list[Report] = []
+        self._settings: dict[int, SamplerSettings] = {}
+        self._masked: dict[int, MaskState] = {}
+        self._scoring: set[int] = set()  # sequences whose prompt is scored
+        self._committed: tuple[Progress, Sequence[Sampled]] | None = None
+        self._failures: list[tuple[int, GenerationError]] = []
         self._released: list[int] = []
         self._in_flight: _Launched | None = None
         self._crossed_early = False
@@ -69,18 +71,18 @@ class StepLoop:
         capacity, scheduler, resting = self._runner.capacity, self._scheduler, False
         while self._take_commands(wait=resting):
             batch = scheduler.schedule(capacity.max_num_batched_tokens, self._pacer.budget)
-            resting = not batch.spans and self._in_flight is None and scheduler.is_stalled
+            resting = not batch and self._in_flight is None and scheduler.is_stalled
             # Before the step and before any sleep, so that no acknowledgement waits for either.
             self._send_update(batch.started, self._mask_requests(batch), resting)
             began = time.perf_counter()
             try:
-                if batch.spans:
+                if batch:
                     self._runner.forward(batch)
                 # Between the two halves of the next step: a grammar's mask needs this token.
                 self._commit()
                 self._collect_masks(batch)
-                if batch.spans:
-                    self._in_flight = _Launched(batch, self._runner.sample(self._logit_rows(batch)))
+                if batch:
+                    self._in_flight = _Launched(batch, self._runner.sample(self._draws(batch)))
             except StepOutOfMemory:
                 self._commit()
                 self._recover_from_oom(batch)
@@ -97,28 +99,31 @@ class StepLoop:
     def _obey(self, command: Command) -> None:
         match command:
             case Masks(sequence_id, masks):
-                if sequence_id in self._states:
-                    self._states[sequence_id].masks = masks
+                if sequence_id in self._masked:
+                    self._masked[sequence_id].masks = masks
                     self._scheduler.resume(sequence_id)
             case Submit(first_id, jobs, settings, priority, masked):
                 self._scheduler.add(first_id, jobs, priority)
                 for sequence_id, own in enumerate(settings, first_id):
-                    self._states[sequence_id] = SamplingState(own, masked)
-                if masked:
-                    self._masked.update(range(first_id, first_id + len(jobs)))
+                    self._settings[sequence_id] = own
+                    if masked:
+                        self._masked[sequence_id] = MaskState(own.prompt_length)
+                    if own.prompt_logprobs is not None:
+                        self._scoring.add(sequence_id)
             case Release(sequence_id):
                 self._release(sequence_id, "its caller left")
                 self._released.append(sequence_id)
             case Abort(sequence_ids, error):
-                for sequence_id in filter(self._states.__contains__, sequence_ids):
+                for sequence_id in filter(self._settings.__contains__, sequence_ids):
                     self._fail(sequence_id, error)
             case _:
                 self._stopped = True
 
     def _release(self, sequence_id: int, cause: str) -> None:
         self._scheduler.release(sequence_id)
-        self._masked.discard(sequence_id)
-        if self._states.pop(sequence_id, None) is not None:
+        self._masked.pop(sequence_id, None)
+        self._scoring.discard(sequence_id)
+        if self._settings.pop(sequence_id, None) is not None:
             free = self._scheduler.pool.free
             logger.debug("sequence %d released (%s); %d blocks free", sequence_id, cause, free)
 
@@ -126,29 +131,39 @@ class StepLoop:
         self, started: tuple[int, ...], requests: tuple[MaskRequest, ...], resting: bool = False
     ) -> None:
         has_crossed, self._crossed_early = self._crossed_early, False
-        if has_crossed and not (started or requests or resting or self._reports or self._released):
+        has_news = self._committed or self._failures or self._released
+        if has_crossed and not (started or requests or resting or has_news):
             return
         statistics = self._scheduler.statistics()
         for sequence_id in started:
             logger.debug(
                 "sequence %d admitted with %d prompt tokens; %d running, %d waiting",
                 sequence_id,
-                self._states[sequence_id].settings.prompt_length,
+                self._settings[sequence_id].prompt_length,
                 statistics.running,
                 statistics.waiting,
             )
-        reports, released = tuple(self._reports), tuple(self._released)
-        self._reports.clear()
-        self._released.clear()
-        self._publish(Update(statistics, reports, started, released, requests, resting))
+        committed, self._committed = self._committed or (Progress(), ()), None
+        failures, self._failures = tuple(self._failures), []
+        released, self._released = tuple(self._released), []
+        self._publish(
+            Update(statistics, *committed, failures, started, released, requests, resting)
+        )
 
-    def _masked_draws(self, batch: Batch) -> list[tuple[Span, SamplingState, list[int]]]:
-        if not self._masked:
-            return []
+    def _spans_of(
+        self, batch: Batch, ids: Collection[int]
+    ) -> Iterator[tuple[int, Span, list[int]]]:
+        """The spans of those sequences, each with its index and the sequence's tokens."""
+        for index, sequence in enumerate(self._scheduler.owners(batch) if ids else ()):
+            if sequence is not None and sequence.id in ids:
+                yield index, batch.span(index), sequence.tokens
+
+    def _masked_draws(self, batch: Batch) -> list[tuple[Span, MaskState, list[int]]]:
+        """The spans that draw under a grammar, once the token before the draw is known."""
         return [
-            (span, state, sequence.tokens)
-            for span, sequence in zip(batch.spans, self._scheduler.owners(batch), strict=True)
-            if sequence and (state := self._states[sequence.id]).needs_masks(span, sequence.tokens)
+            (span, self._masked[span.sequence_id], tokens)
+            for _, span, tokens in self._spans_of(batch, self._masked)
+            if span.end - span.drafts == len(tokens)
         ]
 
     def _mask_requests(self, batch: Batch) -> tuple[MaskRequest, ...]:
@@ -164,7 +179,7 @@ class StepLoop:
         deadline = time.perf_counter() + MASK_PATIENCE
         with suppress(Empty):
             for span, state, _ in self._masked_draws(batch):
-                while not state.masks and span.sequence_id in self._states:
+                while not state.masks and span.sequence_id in self._masked:
                     self._obey(self._inbox.get(timeout=max(0, deadline - time.perf_counter())))
         for span, state, _ in self._masked_draws(batch):
             if not state.has_masks(span):
@@ -172,39 +187,30 @@ class StepLoop:
                 if state.masks:  # they were for other drafts
                     self._scheduler.resume(span.sequence_id)
 
-    def _logit_rows(self, batch: Batch) -> list[LogitRow]:
-        rows: list[LogitRow] = []
-        for span, sequence in zip(batch.spans, self._scheduler.owners(batch), strict=True):
-            if not span.logit_rows:
-                continue
-            if sequence is None:
-                rows += [_ABANDONED_ROW] * span.logit_rows
-                continue
-            state = self._states[sequence.id]
-            if span.logit_rows == 1 and not state.masked:  # the usual case, kept short
-                rows.append(LogitRow(state.settings, sequence.tokens, span.end, None, state.counts))
-            else:
-                rows += state.rows(span, sequence.tokens)
-        return rows
+    def _draws(self, batch: Batch) -> Draws:
+        ends = list(accumulate(batch.logit_rows))
+        scored: dict[int, int] = {}
+        masks: dict[int, TokenMask] = {}
+        for index, span, tokens in self._spans_of(batch, self._scoring):
+            prompt_length = self._settings[span.sequence_id].prompt_length
+            following = tokens[span.end - span.logit_rows + 1 : min(span.end + 1, prompt_length)]
+            scored.update(enumerate(following, ends[index] - span.logit_rows))
+        for index, span, tokens in self._spans_of(batch, self._masked):
+            if span.end - span.drafts == len(tokens):
+                masks |= self._masked[span.sequence_id].masks_by_row(span, ends[index])
+        settings = [self._settings.get(key, ABANDONED) for key in batch.sequence_ids]
+        return Draws(settings, scored, masks)
 
     def _commit(self) -> None:
         launched, self._in_flight = self._in_flight, None
         if launched is None:
             return
-        results = tuple(launched.results())
-        for progress in self._scheduler.commit(launched.batch, [row.token for row in results]):
-            sequence_id, first, scored, generated, cached_tokens, ending = progress
-            drawn = first + scored
-            tokens, scores = results[drawn : drawn + generated], results[first:drawn]
-            error = GenerationError(NOT_FINITE) if ending == "error" else None
-            if tokens or scores or ending:
-                report = Report(sequence_id, tokens, scores, cached_tokens, ending, error)
-                self._reports.append(report)
+        sampled = launched.results()
+        progress = self._scheduler.commit(launched.batch, [row.token for row in sampled])
+        self._committed = progress, sampled
+        for sequence_id, ending in zip(progress.sequence_ids, progress.endings, strict=True):
             if ending is not None:
                 self._release(sequence_id, ending)
-            elif (counts := self._states[sequence_id].counts) is not None:
-                for sampled in tokens:
-                    counts.add(sampled.token)
 
     def _recover_from_oom(self, batch: Batch) -> None:
         """The step's newest sequence fails, so the same step is never tried twice."""
@@ -217,4 +223,4 @@ class StepLoop:
 
     def _fail(self, sequence_id: int, error: GenerationError) -> None:
         self._release(sequence_id, "error")
-        self._reports.append(Report(sequence_id, (), (), 0, "error", error))
+        self._failures.append((sequence_id, error))

@@ -9,7 +9,8 @@ import trio
 
 from triolet.arithmetic import ceil_div
 from triolet.server.common.errors import GenerationError, GrammarError
-from triolet.server.engine.bridge import Bridge, Lease
+from triolet.server.engine.bridge import Bridge
+from triolet.server.engine.lease import Lease
 from triolet.server.engine.messages import MaskRequest
 from triolet.server.text.grammar import compiler
 from triolet.server.text.grammar.process import GrammarProcess, GrammarRefused

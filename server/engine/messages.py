@@ -6,7 +6,7 @@ from typing import NamedTuple
 import attrs
 
 from triolet.model.runtime.interface import Sampled, SamplerSettings, TokenMask
-from triolet.scheduler.batch import Ending, Job, Statistics
+from triolet.scheduler.batch import Job, Progress, Statistics
 from triolet.server.common.errors import GenerationError
 
 
@@ -57,23 +57,17 @@ class Stop:
 Command = Submit | Masks | Abort | Release | Stop
 
 
-class Report(NamedTuple):
-    """One step's news for one sequence. With an ending, the sequence is already released."""
-
-    sequence_id: int
-    tokens: Sequence[Sampled]
-    prompt_scores: Sequence[Sampled]
-    cached_tokens: int
-    ending: Ending | None
-    error: GenerationError | None = None
-
-
 @attrs.frozen
 class Update:
-    """One turn's news. `statistics` already reflects everything else in it."""
+    """One turn's news. `statistics` already reflects everything else in it.
+
+    A sequence that has an ending or a failure is already released.
+    """
 
     statistics: Statistics
-    reports: tuple[Report, ...] = ()
+    progress: Progress  # of the step that was committed
+    sampled: Sequence[Sampled]  # for each logit row of that step
+    failures: tuple[tuple[int, GenerationError], ...] = ()
     started: tuple[int, ...] = ()
     released: tuple[int, ...] = ()
     mask_requests: tuple[MaskRequest, ...] = ()

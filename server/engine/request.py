@@ -6,11 +6,9 @@ from array import array
 from collections.abc import Iterable, Sequence
 
 import attrs
-import numpy as np
 
 from triolet.model.checkpoint.generation_config import GenerationDefaults
-from triolet.model.runtime.interface import Capacity, SamplerSettings
-from triolet.model.runtime.penalties import logit_bias
+from triolet.model.runtime.interface import Capacity, SamplerSettings, logit_bias
 from triolet.scheduler.batch import Job
 from triolet.scheduler.hashing import block_digests, root_digest
 from triolet.server.common.errors import RequestError, invalid
@@ -87,8 +85,6 @@ def build_request(
             raise invalid(param, f"asks for more than {most} prompt tokens in one request")
         jobs += [job := _job(encoded, sampling, stop_ids, capacity)] * n
         own = attrs.evolve(shared, prompt_length=len(job.prompt))
-        if own.repetition_penalty != 1:
-            own = attrs.evolve(own, prompt_tokens=np.array(sorted(set(job.prompt)), np.int32))
         settings += [attrs.evolve(own, key=_key(sampling.seed, choice)) for choice in range(n)]
     if sampling.logit_bias:  # the settings hold it in a tenth of the memory
         sampling = attrs.evolve(sampling, logit_bias=None)

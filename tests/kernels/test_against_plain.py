@@ -114,11 +114,6 @@ def test_a_product_can_fill_some_columns_of_a_wider_tensor(kernels, form):
     agree(kernels, run)
 
 
-@pytest.mark.parametrize("seed", range(10))
-def test_sampling(kernels, seed):
-    cases.check_sampling(kernels, seed)
-
-
 def test_an_order_may_repeat_inputs(kernels):
     order = torch.cat([torch.arange(70), torch.randint(70, (26,))])[torch.randperm(96)].int()
     weight = attrs.evolve(cases.random_weight("stored-int4", 40, 96), order=order)

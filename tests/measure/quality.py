@@ -24,7 +24,7 @@ def logprobs_of(runner, tokens):
     blocks, rows = tuple(range(LENGTH // BLOCK_SIZE)), []
     for start in range(0, LENGTH, CHUNK):
         span = Span(0, start, tuple(tokens[start : start + CHUNK]), blocks, CHUNK)
-        runner.forward(Batch(0, (span,)))
+        runner.forward(Batch.of([span]))
         rows.append(runner.executor.model.logits[:CHUNK].log_softmax(dim=1))
     return torch.cat(rows)
 

@@ -35,7 +35,7 @@ def batch_of(sequences, rows, start):
     spans = (
         Span(key, start, tuple(range(rows)), tables[key], logit_rows) for key in range(sequences)
     )
-    return Batch(0, tuple(spans))
+    return Batch.of(spans)
 
 
 def main(name, quantization=None):

@@ -3,6 +3,10 @@
 import gc
 import os
 import weakref
+from collections import deque
+from functools import partial
+from itertools import pairwise
+from types import SimpleNamespace
 
 import attrs
 import pytest
@@ -25,14 +29,18 @@ from tests.support.oracle import (
     random_prompts,
 )
 from tests.support.processes import TRIOLET, open_child
+from triolet.kernels.cpu.pool import Pool
 from triolet.kernels.gpu import rowwise
+from triolet.kernels.gpu.sampling import Sampler
 from triolet.model.checkpoint.locate import find_checkpoint
 from triolet.model.networks.transformer import Transformer
 from triolet.model.options import ModelOptions
 from triolet.model.runtime import backends, selfcheck, staging
-from triolet.model.runtime.interface import LogitRow, SamplerSettings, StepOutOfMemory
+from triolet.model.runtime.device_memory import GpuMemory
+from triolet.model.runtime.interface import Draws, SamplerSettings, StepOutOfMemory, logit_bias
 from triolet.model.runtime.loader import open_runner
-from triolet.model.runtime.penalties import logit_bias
+from triolet.model.runtime.sizing import GIB, GRAPH_RESERVE
+from triolet.model.runtime.streams import CpuStream
 from triolet.scheduler.batch import PLACEHOLDER, Batch, Span
 
 SCORED = triolet.Sampling(max_tokens=40, seed=1, ignore_eos=True, logprobs=2)
@@ -59,6 +67,54 @@ async def test_padded_overlapped_steps_give_the_bits_of_eager_ones(
         assert_idle(engine)
     assert [reply.logprobs for reply in padded] == [reply.logprobs for reply in eager]
     await assert_same_bits(folder, device="cpu")
+
+
+class LateStream(CpuStream):
+    """Runs each copy and kernel only when the host waits for it, as a busy device may."""
+
+    def __init__(self):
+        self.is_late, self.queue, self.ran = False, deque(), 0
+
+    def launch(self, work):
+        self.queue.append(work)
+        if not self.is_late:
+            self.run_until(self.ran + 1)
+
+    def run_until(self, count):
+        while self.ran < count:
+            self.queue.popleft()()
+            self.ran += 1
+
+    def copy(self, target, source):
+        self.launch(partial(target.copy_, source))
+
+    def new_event(self):
+        marks = [0]
+        return SimpleNamespace(
+            record=lambda: marks.append(self.ran + len(self.queue)),
+            synchronize=lambda: self.run_until(marks[-1]),
+        )
+
+
+async def test_a_stream_that_delays_its_copies_exposes_no_race(
+    tiny_model, padded_and_overlapped, monkeypatch
+):
+    prompts = random_prompts(range(1, 200, 17))
+    edited = attrs.evolve(SCORED, repetition_penalty=1.2, logit_bias={5: 2}, prompt_logprobs=1)
+    samplings = [attrs.evolve(edited, max_tokens=5 + 3 * index) for index in range(len(prompts))]
+    async with triolet.open_engine(tiny_model, device="cpu") as engine:
+        expected = await complete_together(engine, prompts, samplings)
+    stream, run = LateStream(), Pool.run
+    padded_and_overlapped()
+    monkeypatch.setattr("triolet.model.runtime.runner.stream_of", lambda _: stream)
+    monkeypatch.setattr(Pool, "run", lambda *arguments: stream.launch(partial(run, *arguments)))
+    async with triolet.open_engine(tiny_model, device="cpu", kv_cache_tokens=400) as engine:
+        stream.is_late = True
+        late = await complete_together(engine, prompts, samplings)
+        assert engine.statistics().preemptions
+    assert [(r.logprobs, r.prompt_logprobs) for r in late] == [
+        (r.logprobs, r.prompt_logprobs) for r in expected
+    ]
 
 
 async def test_the_command_serves_on_the_interpreter_and_matches_transformers(tiny_model):
@@ -130,6 +186,48 @@ async def test_a_wrong_replay_stops_the_start(tiny_model, padded_and_overlapped,
         assert (await engine.complete("a", SCORED)).finish_reason == "length"
 
 
+async def test_a_failed_capture_names_the_flag_that_avoids_it(
+    tiny_model, padded_and_overlapped, monkeypatch
+):
+    def refuse(*_):
+        raise RuntimeError("operation not permitted when stream is capturing")
+
+    padded_and_overlapped()
+    monkeypatch.setattr("triolet.kernels.cpu.backend.CpuKernels.capture", refuse)
+    with pytest.raises(triolet.LoadError, match=r"stream is capturing.*--enforce-eager"):
+        async with triolet.open_engine(tiny_model, device="cpu"):
+            pass
+
+
+async def test_wrong_sampling_stops_the_start(tiny_model, monkeypatch):
+    monkeypatch.setattr(selfcheck, "LENGTHS", (1,))
+    right = Sampler.__call__
+
+    def without_top_k(sampler, out, logits, plan, history):
+        rows = plan.rows.copy()
+        rows["top_k"] = 0
+        right(sampler, out, logits, attrs.evolve(plan, rows=rows), history)
+
+    monkeypatch.setattr(Sampler, "__call__", without_top_k)
+    with pytest.raises(triolet.LoadError, match=r"sample differs from torch.*--kernels torch"):
+        async with triolet.open_engine(tiny_model, **INTERPRETER):
+            pass
+
+
+def test_a_gpus_pool_is_no_larger_than_is_useful_and_leaves_room_for_the_graphs(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70 * GIB, 80 * GIB))
+    capacity = FakeRunner(max_num_seqs=256).capacity
+
+    def sizes(token_bytes, **options):
+        memory = GpuMemory(torch.device("cuda"), ModelOptions(**options))
+        return memory.pool_bytes(capacity, token_bytes, free_before=79 * GIB)
+
+    share = int(80 * GIB * ModelOptions().gpu_memory_utilization) - 9 * GIB - GRAPH_RESERVE
+    assert sizes(256) == (2 * 256 * 2048 * 256, share)
+    assert sizes(147456) == (share, share)
+    assert sizes(147456, kv_cache_tokens=10**6)[1] == 70 * GIB - GRAPH_RESERVE
+
+
 def test_an_old_card_gets_the_torch_kernels_unless_triton_was_named(monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "Tesla V100")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (7, 0))
@@ -160,22 +258,20 @@ def test_a_decode_step_reads_nothing_back_from_the_device(
         monkeypatch.setattr(InterpretedFunction, "run", lambda *_, **__: launches.append(1))
         with FakeTensorMode(allow_non_fake_inputs=True):
             for start, token in enumerate([7, PLACEHOLDER]):
-                runner.forward(
-                    Batch(0, tuple(Span(key, start, (token,), (key,), 1) for key in range(3)))
-                )
-                runner.sample(
-                    [LogitRow(settings, [7, 7], start + 1, None, settings.new_counts())] * 3
-                )
+                runner.forward(Batch.of(Span(key, start, (token,), (key,), 1) for key in range(3)))
+                runner.sample(Draws([settings] * 3))
             with pytest.raises(Exception, match=r"local_scalar|data-dependent|unbacked"):
                 bool(runner.executor.model.logits.sum() > 0)
         assert len(launches) > 20
 
 
-@pytest.mark.parametrize("sequences", [1, 3, 64, 100, 256])
+@pytest.mark.parametrize("sequences", [1, 3, 64, 100, 256, 8192])
 def test_buckets_rise_to_exactly_the_most_sequences(sequences):
     buckets = staging.buckets_up_to(sequences)
     assert list(buckets) == sorted(set(buckets))
     assert (buckets[0], buckets[-1]) == (1, sequences)
+    assert all(high - low <= max(16, low / 8) for low, high in pairwise(buckets))
+    assert len(buckets) < 64
 
 
 @pytest.mark.parametrize("overlaps", [False, True])

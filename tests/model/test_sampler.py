@@ -1,6 +1,5 @@
 """What each sampling setting means, worked out by hand or by transformers."""
 
-import random
 from collections import Counter
 
 import numpy as np
@@ -8,11 +7,12 @@ import pytest
 import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from tests.support.kernel_cases import PLAIN, run_sampling
+import triolet
+from tests.support.kernel_cases import PLAIN, history_of, run_sampling
+from tests.support.oracle import load_reference
 from triolet.kernels.cpu.backend import open_cpu_kernels
-from triolet.model.runtime.interface import LogitRow, SamplerSettings
-from triolet.model.runtime.penalties import TokenCounts, logit_bias
-from triolet.model.runtime.sampler import plan_sampling
+from triolet.model.runtime.interface import Draws, SamplerSettings, logit_bias
+from triolet.model.runtime.sampler import SamplePlanner
 
 LOGITS = torch.tensor([1.0, 3.0, -2.0, 2.5, 0.0, 2.0])
 
@@ -24,8 +24,9 @@ def choose(request):
 
         def choose(history=(), draws=1, logits=LOGITS, **settings):
             everyone = [SamplerSettings(key=key, **settings) for key in range(draws)]
-            rows = [LogitRow(s, history, len(history), None, s.new_counts()) for s in everyone]
-            samples = run_sampling(kernels, logits.repeat(draws, 1), plan_sampling(rows))
+            positions = np.full(draws, len(history))
+            plan = SamplePlanner().plan(Draws(everyone), [1] * draws, positions, 0)
+            samples = run_sampling(kernels, logits.repeat(draws, 1), plan, history_of(history))
             return samples.tokens[:, 0].tolist()
 
         yield choose
@@ -54,7 +55,7 @@ def test_draws_follow_the_distribution_of_transformers(choose, settings, warpers
 @pytest.mark.parametrize(
     ("history", "settings", "token"),
     [
-        ([1], {"prompt_length": 1, "prompt_tokens": np.int32([1]), "repetition_penalty": 1.3}, 3),
+        ([1], {"prompt_length": 1, "repetition_penalty": 1.3}, 3),
         ([1], {"prompt_length": 1, "presence_penalty": 2, "frequency_penalty": 2}, 1),
         ([1, 1], {"presence_penalty": 0.3}, 1),
         ([1, 1], {"frequency_penalty": 0.3}, 3),
@@ -75,16 +76,23 @@ def test_a_row_that_is_not_finite_has_no_token(choose, poison, temperature):
     assert choose(logits=logits, temperature=temperature) == [-1]
 
 
-@pytest.mark.parametrize("seed", range(20))
-def test_counts_that_are_kept_equal_counts_made_afresh(seed):
-    chance = random.Random(seed)
-    prompt = np.unique(np.int32(chance.choices(range(60), k=chance.choice([0, 30]))))
-    original, counts, reply = prompt.copy(), TokenCounts(prompt, 0.5, 0.25), []
-    for _ in range(100):
-        drafts = chance.choices(range(60), k=chance.choice([0, 1, 9]))
-        afresh = {token: -0.5 - 0.25 * n for token, n in Counter(reply + drafts).items()}
-        expected = dict.fromkeys(prompt.tolist(), 0) | afresh
-        assert sorted(zip(*counts.edits(drafts), strict=True)) == sorted(expected.items())
-        reply.append(chance.randrange(60))
-        counts.add(reply[-1])
-    assert prompt.tolist() == original.tolist()  # the other choices share it
+@pytest.mark.parametrize("speculative", ["off", "ngram"])
+async def test_penalties_count_a_cached_prompt_and_the_reply_so_far(tiny_model, speculative):
+    prompt, reference, reply = [7, 8, 9, 10] * 10, load_reference(tiny_model), []
+    bias = dict.fromkeys(range(5, 13), 30)  # so that tokens repeat, and are drafted
+    for _ in range(60):
+        with torch.no_grad():
+            logits = reference(torch.tensor([prompt + reply])).logits[0, -1]
+        for token in set(prompt + reply):
+            logits[token] *= 1 / 1.5 if logits[token] > 0 else 1.5
+        for token, count in Counter(reply).items():
+            logits[token] -= 0.5 + 0.25 * count
+        logits[list(bias)] += 30
+        reply.append(int(logits.argmax()))
+    penalties = {"repetition_penalty": 1.5, "presence_penalty": 0.5, "frequency_penalty": 0.25}
+    sampling = triolet.Sampling(max_tokens=60, temperature=0, logit_bias=bias, **penalties)
+    async with triolet.open_engine(tiny_model, speculative=speculative, device="cpu") as engine:
+        for cached in (0, 32):
+            ours = await engine.complete(prompt, sampling)
+            assert (list(ours.token_ids), ours.usage.cached_tokens) == (reply, cached)
+        assert bool(engine.statistics().draft_tokens) == (speculative == "ngram")

@@ -79,14 +79,14 @@ class Harness:
 
     def commit(self):
         batch, sampled = self.in_flight.pop(0)
-        for progress in self.scheduler.commit(batch, sampled):
-            key, first = progress.sequence_id, progress.first_row + progress.scored
+        progress = self.scheduler.commit(batch, sampled)
+        for key, first, draw, end, cached_tokens, ending in zip(*progress, strict=True):
             assert key not in self.endings
-            self.replies[key] += sampled[first : first + progress.generated]
-            self.scored[key] += progress.scored
-            self.cached[key] = progress.cached_tokens
-            if progress.ending is not None:
-                self.endings[key] = progress.ending
+            self.replies[key] += sampled[draw:end]
+            self.scored[key] += draw - first
+            self.cached[key] = cached_tokens
+            if ending is not None:
+                self.endings[key] = ending
         self.check()
 
     def step(self, budget=64, cost=math.inf):

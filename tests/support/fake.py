@@ -15,6 +15,7 @@ from triolet.model.runtime.interface import Capacity, Sampled
 from triolet.scheduler.batch import FAILED, PLACEHOLDER, Limits
 from triolet.server.engine.core import open_core
 from triolet.server.engine.engine import Engine
+from triolet.server.engine.loop import ABANDONED
 from triolet.server.engine.options import EngineOptions
 from triolet.server.text.prompts import PromptEncoder
 
@@ -90,37 +91,37 @@ class FakeRunner:
             for position, token in enumerate(span.tokens, span.start):
                 value = self._latest[span.sequence_id] if token == PLACEHOLDER else token
                 self._blocks[span.blocks[position // size]][position % size] = value
-        for span in batch.spans:
+        for index, span in enumerate(batch.spans):
             if span.logit_rows:
                 stored = [token for block in span.blocks for token in self._blocks[block]]
                 ends = range(span.end - span.logit_rows + 1, span.end + 1)
-                self._contexts += [(span.sequence_id, stored[:end]) for end in ends]
+                self._contexts += [(index, span.sequence_id, stored[:end]) for end in ends]
 
-    def sample(self, rows):
-        pairs = list(zip(self._contexts, rows, strict=True))
-        results = [self._sample(context, row) for (_, context), row in pairs]
-        self._latest = {
-            sequence_id: max(result.token, 0)
-            for (sequence_id, _), result in zip(self._contexts, results, strict=True)
-        }
+    def sample(self, draws):
+        results, self._latest = [], {}
+        for row, (index, sequence_id, context) in enumerate(self._contexts):
+            settings = draws.settings[index]
+            results.append(
+                self._sample(context, settings, draws.scored.get(row), draws.masks.get(row))
+            )
+            self._latest[sequence_id] = max(results[-1].token, 0)
         return lambda: results
 
-    def _sample(self, context, row):
-        settings = row.settings
-        if not row.history:
-            return Sampled(0)  # its sequence has left
-        assert context == list(row.history[: row.position]), "the KV does not match the history"
+    def _sample(self, context, settings, scored, mask):
+        if settings is ABANDONED:
+            return Sampled(0)
         split = settings.prompt_length
-        if row.position < split:
-            token, wanted = row.history[row.position], settings.prompt_logprobs
+        assert (scored is not None) == (len(context) < split), "a row is taken for another"
+        if scored is not None:
+            token, wanted = scored, settings.prompt_logprobs
         else:
             key = settings.key if settings.temperature else 0
             token, wanted = self.model(context[:split], context[split:], key), settings.logprobs
-            early = settings.early_bias if row.position - split < settings.min_tokens else None
+            early = settings.early_bias if len(context) - split < settings.min_tokens else None
             if early and token in early.tokens[early.values == -math.inf]:
                 token = LETTERS[0]
-            if row.mask is not None and token != FAILED:
-                token = self._allowed(token, row.mask)
+            if mask is not None and token != FAILED:
+                token = self._allowed(token, mask)
         if wanted is None or token == FAILED:
             return Sampled(token)
         size = self.capacity.vocab_size

@@ -11,8 +11,10 @@ import torch
 
 from triolet.kernels.interface import (
     BLOCK_SIZE,
+    ROW_PLAN,
     Attention,
     BatchLayout,
+    History,
     Norm,
     Quantized,
     Routing,
@@ -176,36 +178,41 @@ def check_attention(kernels, seed, kv_dtype=torch.float32, tolerance=1e-4):
     agree(kernels, run, tolerance)
 
 
-def plan_of(rows, **given):
+def plan_of(count, masks=None, bias_starts=(0,), bias_tokens=(), bias_values=(), **given):
     """A greedy plan, but for the fields given."""
-    floats = {"temperature": 0, "top_p": 1, "min_p": 0, "uniform": 0, "repetition_penalty": 1}
-    integers = {"top_k": 0, "forced": -1, "logprobs": -1, "mask_index": -1, "bias_index": -1}
-    fields = {name: np.full(rows, given.get(name, v), np.float32) for name, v in floats.items()}
-    fields |= {name: np.full(rows, given.get(name, v), np.int32) for name, v in integers.items()}
+    rows = np.zeros(count, ROW_PLAN)
+    absent = dict.fromkeys(["forced", "logprobs", "mask", "bias"], -1)
+    for name, value in ({"top_p": 1, "repetition": 1} | absent | given).items():
+        rows[name] = value
     return SamplePlan(
-        masks=np.array(given.get("masks", np.zeros((0, 0))), np.int32),
-        edit_starts=np.array(given.get("edit_starts", [0] * (rows + 1)), np.int32),
-        edit_tokens=np.array(given.get("edit_tokens", []), np.int32),
-        bias_starts=np.array(given.get("bias_starts", [0]), np.int32),
-        bias_tokens=np.array(given.get("bias_tokens", []), np.int32),
-        bias_values=np.array(given.get("bias_values", []), np.float32),
-        edit_shifts=np.array(given.get("edit_shifts", []), np.float32),
-        **fields,
+        rows=rows,
+        masks=np.array(np.zeros((0, 0)) if masks is None else masks, np.int32),
+        bias_starts=np.array(bias_starts, np.int32),
+        bias_tokens=np.array(bias_tokens, np.int32),
+        bias_values=np.array(bias_values, np.float32),
     )
 
 
-def run_sampling(kernels, logits, plan):
+def history_of(tokens):
+    """One sequence's, in blocks that are in reverse order."""
+    blocks = len(tokens) // BLOCK_SIZE + 1
+    padded = indices([*tokens, *[-1] * (blocks * BLOCK_SIZE - len(tokens))])
+    return History(padded.view(blocks, -1).flip(0).flatten(), indices(range(blocks)[::-1]))
+
+
+def run_sampling(kernels, logits, plan, history=None):
     out = Samples(indices([[-7] * 6] * len(logits)), poisoned(len(logits), 6))
     before = logits.clone()
-    kernels.sample(out, logits, plan)
+    kernels.sample(out, logits, plan, history or history_of([]))
     torch.testing.assert_close(logits, before, atol=0, rtol=0, equal_nan=True)
     return out
 
 
 def check_sampling(kernels, seed, rows=48, size=333):
     generator = np.random.default_rng(seed)
-    edits = [generator.choice(size, generator.choice([0, 30]), replace=False) for _ in range(rows)]
-    tokens = np.concatenate(edits)
+    logits = 3 * torch.randn(rows, size)
+    likely = logits.topk(4).indices.flatten().numpy()
+    history = history_of(generator.choice(likely, 400).tolist())
     plan = plan_of(
         rows,
         temperature=generator.choice([0, 0.3, 1, 2], rows),
@@ -215,16 +222,18 @@ def check_sampling(kernels, seed, rows=48, size=333):
         uniform=generator.random(rows),
         forced=generator.choice([-1, -1, -1, 5], rows),
         logprobs=5,
-        mask_index=generator.choice([-1, -1, 0, 1], rows),
+        mask=generator.choice([-1, -1, 0, 1], rows),
         masks=generator.integers(-(2**31), 2**31, (2, -(-size // 32))),
-        edit_starts=np.cumsum([0, *map(len, edits)]),
-        edit_tokens=tokens,
-        repetition_penalty=generator.choice([1, 1.5], rows),
-        bias_index=generator.choice([-1, -1, 0, 1], rows),
+        repetition=generator.choice([1, 1.5], rows),
+        presence=generator.choice([0, 1, -1], rows),
+        frequency=generator.choice([0, 0.7], rows),
+        seen_start=generator.choice([0, 70, 400], rows),
+        seen_end=generator.integers(300, size=rows),
+        prompt_length=70,
+        table_start=generator.integers(5, size=rows),
+        bias=generator.choice([-1, -1, 0, 1], rows),
         bias_starts=[0, 20, 20 + size],
         bias_tokens=[*generator.choice(size, 20, replace=False), *range(size)],
         bias_values=generator.choice([0, 2, -1, -np.inf], 20 + size),
-        edit_shifts=generator.choice([0, 4, -np.inf], len(tokens)),
     )
-    logits = 3 * torch.randn(rows, size)
-    agree(kernels, lambda backend: attrs.astuple(run_sampling(backend, logits, plan)))
+    agree(kernels, lambda backend: attrs.astuple(run_sampling(backend, logits, plan, history)))

@@ -3,7 +3,7 @@
 import attrs
 import torch
 
-from triolet.kernels.interface import Attention, BatchLayout, Norm, Routing, Samples
+from triolet.kernels.interface import Attention, BatchLayout, History, Norm, Routing, Samples
 
 TOLERANCES = {torch.float32: 0, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 ALWAYS_FLOAT32 = ("route", "sample", "soft_cap")
@@ -24,7 +24,7 @@ class OnDevice:
             copies = {}
 
             def there(value, dtype=None):
-                if isinstance(value, Attention | BatchLayout | Norm | Routing | Samples):
+                if isinstance(value, Attention | BatchLayout | History | Norm | Routing | Samples):
                     fields = attrs.asdict(value, recurse=False)
                     return type(value)(**{name: there(field) for name, field in fields.items()})
                 if not isinstance(value, torch.Tensor):

@@ -5,7 +5,9 @@ import json
 import sys
 import tracemalloc
 from contextlib import contextmanager
+from functools import partial
 
+import numpy as np
 import pytest
 import trio
 
@@ -18,8 +20,8 @@ from tests.support.http1 import open_http1
 from tests.support.oracle import prepare
 from tests.support.server import CHAT, COMPLETIONS, RESPONSES, answer_of, open_fake_server, say
 from tests.support.tokenizer import CHAT_TEMPLATE, EOS, VOCAB_SIZE, byte_tokenizer
-from triolet.model.runtime.interface import LogitRow
-from triolet.model.runtime.sampler import plan_sampling
+from triolet.model.runtime.interface import Draws
+from triolet.model.runtime.sampler import SamplePlanner
 from triolet.server.api import encoding, replies, transcripts
 from triolet.server.engine.engine import core_of
 from triolet.server.text import control_tokens, prompts
@@ -61,38 +63,19 @@ def memory():
         gc.enable()
 
 
-class Unreadable(list):
-    def __getitem__(self, index):
-        assert index.start >= len(self), "the history was read"
-        return []
-
-
 async def test_a_step_neither_reads_the_history_for_penalties_nor_builds_a_bias():
     async def lines(length, biased):
         sampling = triolet.Sampling(
             repetition_penalty=1.05, presence_penalty=1, logit_bias=dict.fromkeys(range(biased), 1)
         )
-        prompt = Unreadable(token % 256 for token in range(length))
-        everyone = (await prepare(engine, list(iter(prompt)), sampling, n=8)).settings
-        rows = [LogitRow(each, prompt, length, None, each.new_counts()) for each in everyone]
-        assert len(plan_sampling(rows).bias_tokens) == biased  # once, for all eight
-        return lines_run(lambda: plan_sampling(rows))
+        prompt = [token % 256 for token in range(length)]
+        draws = Draws((await prepare(engine, prompt, sampling, n=8)).settings)
+        plan = partial(SamplePlanner().plan, draws, [1] * 8, np.full(8, length), 0)
+        assert len(plan().bias_tokens) == biased  # once, for all eight
+        return lines_run(plan)
 
     async with open_fake_engine() as engine:
         assert await lines(1024, VOCAB_SIZE) == await lines(2, 1)
-
-
-async def test_the_loop_keeps_the_counts_as_tokens_arrive():
-    seen = []
-
-    class Watching(FakeRunner):
-        def sample(self, rows):
-            seen.extend((row.position - 1, row.counts.generated) for row in rows)
-            return super().sample(rows)
-
-    async with open_fake_engine(Watching()) as engine:
-        await engine.complete("x", triolet.Sampling(max_tokens=9, frequency_penalty=1))
-    assert seen == [(count, count) for count in range(9)]
 
 
 def test_stop_strings_take_constant_work_for_each_character():
