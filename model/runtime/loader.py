@@ -45,6 +45,7 @@ def open_runner(
     options: ModelOptions,
     check_stop: Callable[[], None],
     member: Membership = ALONE,
+    joined: Callable[[TensorParallelGroup], None] = lambda group: None,
 ) -> Iterator[ModelRunner]:
     source = _open_source(checkpoint, options)
     with ExitStack() as stack:
@@ -57,6 +58,7 @@ def open_runner(
             group = stack.enter_context(
                 closing(TensorParallelGroup(member, device, in_order, check_stop))
             )
+            joined(group)
         stack.callback(backend.drop_captures)  # NCCL cannot close while a graph holds a collective
         shard = Shard(checkpoint.architecture, member.rank, member.size)
         try:
