@@ -123,25 +123,23 @@ async def open_core(
     encoder: PromptEncoder,
     defaults: GenerationDefaults,
     options: EngineOptions,
-    watch_ranks: Callable[[], Awaitable[None]] = trio.sleep_forever,
+    run_ranks: Callable[[Callable[[Exception], None]], Awaitable[None]] | None = None,
 ) -> AsyncIterator[EngineCore]:
+    """`run_ranks` reports a lost rank to its argument, and is cancelled once the bridge ends."""
     bridge = Bridge(options.max_queued_requests, options.step_timeout)
     opened = False
     services: trio.Nursery
 
-    async def watch() -> None:
-        try:
-            await watch_ranks()
-        except* Exception as group:
-            error = group.exceptions[0]
-            bridge.give_up(error if opened else LoadError(str(error)))
+    def lose_rank(error: Exception) -> None:
+        bridge.give_up(error if opened else LoadError(str(error)))
 
     async def supervise(body: trio.CancelScope) -> None:
         nonlocal services
         # Shielded: the thread needs the other ranks, and masks, until it has stopped.
         with trio.CancelScope(shield=True):
             async with trio.open_nursery() as services:
-                services.start_soon(watch)
+                if run_ranks is not None:
+                    services.start_soon(run_ranks, lose_rank)
                 await bridge.run(open_runner)
                 services.cancel_scope.cancel()
         if bridge.error is not None:

@@ -16,7 +16,7 @@ from triolet.server.engine.core import EngineCore, open_core
 from triolet.server.engine.generation import Generation
 from triolet.server.engine.opening import read_model
 from triolet.server.engine.options import EngineOptions
-from triolet.server.engine.ranks import join_group, run_ranks
+from triolet.server.engine.ranks import Ranks, join_group
 from triolet.server.engine.request import Inputs
 from triolet.server.text.prompts import Prompt
 
@@ -79,12 +79,13 @@ async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIte
         read_model, name, settings, abandon_on_cancel=True
     )
     with join_group(settings.tensor_parallel_size) as member:
+        ranks = Ranks(folder, settings, member)
         async with open_core(
             settings.served_model_name or name,
-            partial(open_runner, member=member),
+            partial(ranks.open_runner, open_runner),
             encoder,
             defaults,
             settings,
-            partial(run_ranks, folder, settings, member),
+            ranks.run,
         ) as core:
             yield Engine(core)

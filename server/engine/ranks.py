@@ -5,9 +5,11 @@ import os
 import subprocess
 import tempfile
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+import traceback
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
@@ -15,7 +17,13 @@ import trio
 from triolet.model.errors import LoadError
 from triolet.model.options import ModelOptions
 from triolet.model.parallel.membership import Membership, from_torchrun
+from triolet.model.runtime.interface import Runner
 from triolet.server.common import child_python
+
+if TYPE_CHECKING:
+    from triolet.model.parallel.collectives import TensorParallelGroup
+
+UNWINDING = 5.0  # seconds in which an aborted step thread may free its model
 
 
 @contextmanager
@@ -33,30 +41,87 @@ def join_group(size: int) -> Iterator[Membership]:
             yield Membership(size=size, local_size=size, meeting_file=f"{folder}/ranks")
 
 
-async def run_ranks(folder: Path, options: ModelOptions, member: Membership) -> None:
-    """Raises when a rank dies or hangs. Once cancelled, it returns with every child gone."""
-    if member.size == 1:
-        return
-    from triolet.model.parallel.heartbeat import run_heartbeat
+class Ranks:
+    """Starts and watches the other ranks, and frees a step thread that waits for a lost one."""
 
-    stop = threading.Event()
+    def __init__(self, folder: Path, options: ModelOptions, member: Membership) -> None:
+        self._folder, self._options, self._member = folder, options, member
+        self._group: TensorParallelGroup | None = None
+        self._ended = threading.Event()  # nothing that the step thread says is heard any more
+        self._runner_closed = threading.Event()
 
-    async def stop_heartbeat() -> None:
+    @contextmanager
+    def open_runner(
+        self,
+        open_runner: Callable[..., AbstractContextManager[Runner]],
+        check_stop: Callable[[], None],
+    ) -> Iterator[Runner]:
+        """On the step thread."""
+        hooks = {"joined": self._joined} if self._member.size > 1 else {}
         try:
-            await trio.sleep_forever()
+            with open_runner(check_stop, member=self._member, **hooks) as runner:
+                yield runner
+        except Exception as error:
+            if self._group is not None:
+                traceback.clear_frames(error.__traceback__)  # they hold the model
+            raise
         finally:
-            stop.set()
+            self._runner_closed.set()
 
-    async def heartbeat() -> None:
-        limiter = trio.CapacityLimiter(1)
-        await trio.to_thread.run_sync(run_heartbeat, member, stop, limiter=limiter)
+    def _joined(self, group: "TensorParallelGroup") -> None:
+        self._group = group
+        if self._ended.is_set():
+            group.abort()
 
-    async with trio.open_nursery() as nursery:
-        nursery.start_soon(stop_heartbeat)
-        nursery.start_soon(heartbeat)
-        for rank in range(1, member.size if member.meeting_file else 1):
-            own = attrs.evolve(member, rank=rank, local_rank=rank)
-            nursery.start_soon(_run_worker, folder, options, own)
+    async def run(self, lose_rank: Callable[[Exception], None]) -> None:
+        """Calls `lose_rank` when one dies or hangs. Cancel this once the step thread has stopped or
+        been given up, for any reason: the group is then aborted, and every child is killed."""
+        member = self._member
+        if member.size == 1:
+            return
+        from triolet.model.parallel.heartbeat import SILENCE
+
+        async def report(run: Callable[..., Awaitable[None]], *arguments: Any) -> None:
+            try:
+                await run(*arguments)
+            except Exception as error:
+                lose_rank(error)
+
+        async def heartbeat() -> None:
+            with thread_scope:
+                await trio.to_thread.run_sync(
+                    self._beat_then_abort,
+                    lambda error: token.run_sync_soon(lose_rank, error),
+                    thread_name="triolet-heartbeat",
+                    abandon_on_cancel=True,
+                    limiter=trio.CapacityLimiter(1),
+                )
+
+        token, thread_scope = trio.lowlevel.current_trio_token(), trio.CancelScope(shield=True)
+        async with trio.open_nursery() as nursery:
+            try:
+                nursery.start_soon(report, heartbeat)
+                for rank in range(1, member.size if member.meeting_file else 1):
+                    own = attrs.evolve(member, rank=rank, local_rank=rank)
+                    nursery.start_soon(report, _run_worker, self._folder, self._options, own)
+                await trio.sleep_forever()
+            finally:
+                self._ended.set()
+                # NCCL's abort never returns if the step thread is frozen for some other reason.
+                thread_scope.deadline = trio.current_time() + SILENCE.total_seconds() + UNWINDING
+
+    def _beat_then_abort(self, lose_rank: Callable[[Exception], None]) -> None:
+        from triolet.model.parallel.heartbeat import run_heartbeat
+
+        try:
+            run_heartbeat(self._member, self._ended)
+        except Exception as error:
+            lose_rank(error)
+        # No sooner: an aborted step on a GPU ends with wrong tokens, which must reach nobody.
+        self._ended.wait()
+        if self._group is not None:
+            self._group.abort()
+            self._runner_closed.wait(UNWINDING)
 
 
 async def _run_worker(folder: Path, options: ModelOptions, member: Membership) -> None:
