@@ -21,6 +21,7 @@ from urllib.parse import urlsplit
 
 LAST_CHUNK = b"\r\n0\r\n\r\n"
 READ_BYTES = 2**16
+SHORTEST_REST = 0.002  # seconds
 
 
 class BadReply(Exception):
@@ -137,7 +138,7 @@ def run_load(options):
             selector.register(connection, selectors.EVENT_READ, clients[-1])
         began, began_cpu, began_unix = time.perf_counter(), time.process_time(), time.time()
         tally = Tally(began + options.warm_up, began + options.warm_up + options.seconds)
-        _drive(selector, clients, tally, tally.end + options.patience)
+        _drive(selector, clients, tally, options)
         cpu_share = (time.process_time() - began_cpu) / (time.perf_counter() - began)
     return tally.figures(options.stream) | {
         "client_cpu_share": round(cpu_share, 3),
@@ -145,12 +146,17 @@ def run_load(options):
     }
 
 
-def _drive(selector, clients, tally, deadline):
+def _drive(selector, clients, tally, options):
     """All go on asking until the last counted reply is in, so that it too meets the full load."""
     for client in clients:
         client.ask()
-    counted = set(clients)
+    counted, deadline = set(clients), tally.end + options.patience
+    began, began_cpu = time.perf_counter(), time.process_time()
     while counted:
+        # A read costs the same however much it brings, so a rest loses no tokens, only precision.
+        earned_at = began + (time.process_time() - began_cpu) / options.cpu_share
+        if (rest := earned_at - time.perf_counter()) > SHORTEST_REST:
+            time.sleep(rest)
         ready = selector.select(1)
         if (now := time.perf_counter()) > deadline:
             raise BadReply(f"{len(counted)} replies did not end in time")
@@ -191,6 +197,7 @@ def parse(arguments=None):
     add("--vocab-size", type=int, default=256)
     add("--stream", action=argparse.BooleanOptionalAction, default=True)
     add("--fields", type=json.loads, default={}, help="JSON for each body; greedy by default")
+    add("--cpu-share", type=float, default=0.4, help="of a core; at it, times are less exact")
     add("--seed", type=int, default=0, help="a seed used before meets the prefix cache")
     return parser.parse_args(arguments)
 
