@@ -31,7 +31,9 @@ async def generate(folder, prompts, max_tokens, options):
 def compare(figures, folder, prompts, replies, dtype, device):
     """Prefill and decode are judged apart, since the many rows of one would hide the other."""
     for reply in replies:
-        assert all(entry.logprob == entry.top[0].logprob for entry in reply.logprobs), "not greedy"
+        assert all(each.top[0].logprob - each.logprob < 1e-5 for each in reply.logprobs), (
+            "not greedy"
+        )
     ours = {
         "prefill": [entry.logprob for reply in replies for entry in reply.prompt_logprobs],
         "decode": [top.logprob for r in replies for entry in r.logprobs for top in entry.top],

@@ -78,7 +78,7 @@ def gpu_check(*arguments, **environment):
 
 
 async def test_a_part_that_goes_wrong_costs_no_other_and_leaves_no_process(run_stage):
-    parts = [faulty("hangs", 1.5), *map(faulty, ["crashes", "raises", "fails_one_case", "passes"])]
+    parts = [faulty("hangs", 3), *map(faulty, ["crashes", "raises", "fails_one_case", "passes"])]
     results = run_stage([faulty("lacks", needs=("json", "no_such_package")), *parts])
     assert {name: (each["status"], each.get("error")) for name, each in results.items()} == {
         "lacks": ("skipped", "it needs no_such_package"),
