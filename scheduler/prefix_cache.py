@@ -29,7 +29,7 @@ class PrefixCache:
             self.pool.share(block)
         sequence.blocks += hits
         sequence.launched = sequence.computed = len(sequence.blocks) * size
-        if len(sequence.tokens) == len(sequence.job.prompt):
+        if len(sequence.tokens) == sequence.prompt_length:
             # After a preemption, the same tokens must not count twice.
             gain = min(len(hits) * size, max(0, sequence.computed - sequence.cached_tokens))
             sequence.cached_tokens += gain

@@ -109,7 +109,7 @@ class Scheduler:
         return Statistics(
             running=len(self.running),
             waiting=len(self.waiting),
-            prefilling=sum([s.computed < len(s.job.prompt) for s in self.running.values()]),
+            prefilling=sum([s.computed < s.prompt_length for s in self.running.values()]),
             kv_blocks_used=self.pool.total - self.pool.free,
             kv_blocks_cached=self.pool.cached,
             kv_blocks_total=self.pool.total,
@@ -168,7 +168,8 @@ class Scheduler:
         if len(self.running) >= self.limits.max_num_seqs:
             return False
         size = self.limits.block_size
-        owed = sum([max(0, ceil_div(s.known, size) - len(s.blocks)) for s in self.running.values()])
+        short = [s for s in self.running.values() if s.known > len(s.blocks) * size]
+        owed = sum([self._blocks_for(s.known) - len(s.blocks) for s in short])
         in_use = sum(self.pool.holders(block) > 0 for block in self._cache.hits(sequence))
         return self._blocks_for(sequence.known) - in_use + owed <= self.pool.free
 

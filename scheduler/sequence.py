@@ -32,6 +32,7 @@ class Sequence:
         self.job = job
         self.group = group
         self.tokens: list[int] = []  # filled when it starts: thousands may arrive in one request
+        self.prompt_length = len(job.prompt)
         self.max_length = len(job.prompt) + job.max_tokens
         self.known = len(job.prompt)  # also counts a token that is still on the device
         self.launched = 0
@@ -52,7 +53,7 @@ class Sequence:
     @property
     def first_logit(self) -> int:
         """The first position whose logits are wanted; no cache hit may skip it."""
-        return self.scored if self.scored < len(self.job.prompt) - 1 else self.known - 1
+        return self.scored if self.scored < self.prompt_length - 1 else self.known - 1
 
     @property
     def at_block_boundary(self) -> bool:
