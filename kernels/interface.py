@@ -38,6 +38,9 @@ class Quantized:
     # Whether x may be rounded to 8 bits, for integer arithmetic. If so, `group` is 32, the scales
     # are float16, there is no `order`, and codes are either four bits or int8 above -128.
     rounds_inputs: bool = False
+    # Whether x must be rounded as by `plain.round_to_fp8`; only for a card with FP8 tensor cores.
+    # If so, the codes are float8, there is no `order`, and a group is a multiple of 128 or a row.
+    fp8_inputs: bool = False
 
 
 @attrs.frozen

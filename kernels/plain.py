@@ -27,6 +27,7 @@ QUERY_CHUNK = 256  # bounds the scores held at once
 class PlainMatrix:
     weight: Tensor
     bias: Tensor | None
+    fp8_inputs: bool = False
 
 
 @attrs.frozen
@@ -45,6 +46,13 @@ def dequantize(weight: Quantized) -> Tensor:
     return unordered.index_add_(1, weight.order, values)
 
 
+def round_to_fp8(x: Tensor) -> Tensor:
+    """Each row in E4M3, scaled by the power of two that brings its largest between 128 and 256."""
+    largest = x.float().abs().amax(dim=1, keepdim=True).clamp(min=2.0**-100)
+    scale = largest / largest.frexp().mantissa / 256
+    return ((x / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
+
+
 def normalise(x: Tensor, norm: Norm) -> Tensor:
     if norm.bias is None:
         return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
@@ -59,15 +67,18 @@ class PlainKernels:
     dtype: torch.dtype
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> PlainMatrix:
+        fp8_inputs = isinstance(weight, Quantized) and weight.fp8_inputs
         if isinstance(weight, Quantized):
             weight = dequantize(weight)
         return PlainMatrix(
             weight.to(self.device, self.dtype, copy=True),
             None if bias is None else bias.to(self.device, self.dtype, copy=True),
+            fp8_inputs,
         )
 
     def pack_experts(self, weights: Sequence[Tensor | Quantized]) -> PlainMatrix:
-        return PlainMatrix(torch.stack([self.pack(weight).weight for weight in weights]), None)
+        parts = [self.pack(weight) for weight in weights]
+        return attrs.evolve(parts[0], weight=torch.stack([part.weight for part in parts]))
 
     def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> PlainCache:
         shape = (2, blocks * BLOCK_SIZE, attention.kv_heads, attention.head_size)
@@ -89,6 +100,7 @@ class PlainKernels:
         out.copy_(normalise(x if residual is None else residual.add_(x), norm))
 
     def matmul(self, out: Tensor, x: Tensor, matrix: PlainMatrix) -> None:
+        x = round_to_fp8(x) if matrix.fp8_inputs else x
         out.copy_(functional.linear(x, matrix.weight, matrix.bias))
 
     def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
@@ -113,6 +125,7 @@ class PlainKernels:
         )
 
     def expert_matmul(self, out: Tensor, x: Tensor, experts: PlainMatrix, routing: Routing) -> None:
+        x = round_to_fp8(x) if experts.fp8_inputs else x
         shares = routing.pairs.split(routing.starts.diff().tolist())
         for weight, pairs in zip(experts.weight, shares, strict=True):
             out[pairs] = functional.linear(x[pairs // (len(out) // len(x))], weight)
