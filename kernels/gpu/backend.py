@@ -7,10 +7,15 @@ import torch
 import triton
 from torch import Tensor
 
-from triolet.kernels.gpu import rowwise
-from triolet.kernels.gpu.attention import attend
+from triolet.kernels.gpu import cublas, rowwise
+from triolet.kernels.gpu.attention import PagedAttention
+from triolet.kernels.gpu.attention_tiles import default_tiles
+from triolet.kernels.gpu.card import Card, card_of
 from triolet.kernels.gpu.matmul import matmul
+from triolet.kernels.gpu.matmul_tiles import MOST_FUSED_ROWS, default_tile
 from triolet.kernels.gpu.packing import DeviceMatrix, pack
+from triolet.kernels.gpu.routing import combine, route
+from triolet.kernels.gpu.workspace import Workspace
 from triolet.kernels.interface import Activation, Attention, BatchLayout, Norm, Quantized, Routing
 from triolet.kernels.plain import PlainCache, PlainKernels
 
@@ -21,18 +26,21 @@ class TritonKernels:
     """`Kernels` in Triton and cuBLAS. A captured step is a CUDA graph."""
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, deterministic: bool, is_hopper: bool = False
+        self,
+        device: torch.device,
+        dtype: torch.dtype,
+        deterministic: bool,
+        card: Card | None = None,
     ) -> None:
         self.device, self.dtype = device, dtype
         self._deterministic = deterministic
-        self._is_hopper = is_hopper
+        self.card, self.workspace = card or card_of(device), Workspace(device)
         self._graphs: list[torch.cuda.CUDAGraph] = []
         self._sharing: tuple[Any, torch.cuda.Stream] | None = None
         # What torch already does in a launch or a few.
         plain = PlainKernels(device, dtype)
-        self.new_cache, self.call, self.gather = plain.new_cache, plain.call, plain.gather
-        self.route, self.combine = plain.route, plain.combine
-        self.soft_cap, self.sample = plain.soft_cap, plain.sample
+        self.new_cache, self.call = plain.new_cache, plain.call
+        self.sample = plain.sample
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> DeviceMatrix:
         return pack([weight], bias, self.device, self.dtype)
@@ -59,35 +67,42 @@ class TritonKernels:
             self._graphs.pop().reset()
 
     def embed(self, out: Tensor, table: DeviceMatrix, tokens: Tensor, scale: float = 1.0) -> None:
-        rows = table.data[0].index_select(0, tokens)
-        if table.scales is not None:
-            scales = table.scales[0].index_select(1, tokens).T.float()
-            rows = (
-                rows[:, : table.inputs]
-                * scales.repeat_interleave(table.group, 1)[:, : table.inputs]
-            )
-        out.copy_(rows if scale == 1 else rows * scale)
+        scales = None if table.scales is None else table.scales[0]
+        rowwise.look_up(out, table.data[0], tokens, scale, scales, table.group)
+
+    def gather(self, out: Tensor, x: Tensor, rows: Tensor) -> None:
+        rowwise.look_up(out, x, rows)
 
     def norm(self, out: Tensor, x: Tensor, norm: Norm, residual: Tensor | None = None) -> None:
         rowwise.norm(out, x, norm, residual)
 
     def matmul(self, out: Tensor, x: Tensor, matrix: DeviceMatrix) -> None:
-        if matrix.form != "float" or self._deterministic:
-            matmul(out, x, matrix, None, self._deterministic)
-        elif out.dtype != x.dtype or not out.is_contiguous():
-            out.copy_(torch.nn.functional.linear(x, matrix.data[0], matrix.bias))
-        elif matrix.bias is None:
-            torch.mm(x, matrix.data[0].T, out=out)
+        if matrix.form == "float" and not self._deterministic:
+            cublas.linear(out, x, matrix.data[0], matrix.bias)
+        elif len(x) > MOST_FUSED_ROWS and not (self._deterministic or matrix.fp8_inputs):
+            cublas.dequantized_linear(out, x, matrix, self.workspace)
         else:
-            torch.addmm(matrix.bias, x, matrix.data[0].T, out=out)
+            self._tiled_matmul(out, x, matrix, None)
+
+    def _tiled_matmul(
+        self, out: Tensor, x: Tensor, matrix: DeviceMatrix, routing: Routing | None
+    ) -> None:
+        tile = default_tile(self.card, matrix, len(out), x.itemsize, self._deterministic)
+        matmul(out, x, matrix, routing, tile, self.workspace)
 
     def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
         rowwise.activate(out, x, activation)
 
+    def route(self, out: Routing, scores: Tensor, renormalise: bool) -> None:
+        route(out, scores, renormalise)
+
     def expert_matmul(
         self, out: Tensor, x: Tensor, experts: DeviceMatrix, routing: Routing
     ) -> None:
-        matmul(out, x, experts, routing, self._deterministic)
+        self._tiled_matmul(out, x, experts, routing)
+
+    def combine(self, out: Tensor, x: Tensor, routing: Routing) -> None:
+        combine(out, x, routing)
 
     def rotate_and_store(
         self, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
@@ -97,4 +112,9 @@ class TritonKernels:
     def attend(
         self, out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
     ) -> None:
-        attend(out, qkv, attention, layout, cache, self._deterministic, self._is_hopper)
+        tiles = default_tiles(self.card, attention, qkv.itemsize, self._deterministic)
+        attend = PagedAttention(self.card, self.workspace, tiles, self._deterministic)
+        attend(out, qkv, attention, layout, cache)
+
+    def soft_cap(self, logits: Tensor, cap: float) -> None:
+        rowwise.soft_cap(logits, cap)

@@ -1,80 +1,94 @@
-"""The matmuls that cuBLAS cannot do: dequantizing, grouped by expert, or in a fixed order."""
+"""The matmuls that cuBLAS cannot do: dequantizing, grouped by expert, or in a fixed order.
+
+A tile is computed transposed, as weights times rows. Hopper takes only a product's left operand
+from registers, which is where weights are dequantized, and needs 64 lines of it.
+"""
 
 import math
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from triolet.arithmetic import ceil_div
+from triolet.kernels.gpu.dequantize import load_codes, scale_places, to_weights
+from triolet.kernels.gpu.fp8 import round_rows
+from triolet.kernels.gpu.matmul_tiles import MatmulTile
 from triolet.kernels.gpu.packing import DeviceMatrix
-from triolet.kernels.gpu.ragged import find_tile, most_tiles
+from triolet.kernels.gpu.ragged import between, find_tile, most_tiles
+from triolet.kernels.gpu.workspace import Workspace
 from triolet.kernels.interface import Routing
 
-# Rows, outputs and inputs of a tile, and its warps.
-FEW_ROWS, SOME_ROWS, MANY_ROWS = (16, 32, 128, 4), (64, 64, 64, 4), (128, 128, 32, 8)
+BAND = 8  # tiles of rows that go through the weights together, so that both stay in the L2 cache
+SUM_TILE = 512
 
 
 def matmul(
-    out: Tensor, x: Tensor, matrix: DeviceMatrix, routing: Routing | None, fixed: bool
+    out: Tensor,
+    x: Tensor,
+    matrix: DeviceMatrix,
+    routing: Routing | None,
+    tile: MatmulTile,
+    workspace: Workspace,
 ) -> None:
-    """With `fixed`, the tile does not depend on the number of rows, and so neither do the bits."""
     rows, (experts, outputs, stored), order = len(out), matrix.data.shape, matrix.order
-    typical = rows // experts
-    tile_m, tile_n, tile_k, warps = (
-        SOME_ROWS if fixed or 16 < typical <= 256 else FEW_ROWS if typical <= 16 else MANY_ROWS
-    )
-    if routing is None and order is not None:
-        x, order = x.index_select(1, order[0]), None  # once, and not by every tile of outputs
-    tiles = triton.cdiv(rows, tile_m) if routing is None else most_tiles(rows, experts, tile_m)
-    _matmul[tiles, triton.cdiv(outputs, tile_n)](
-        *(out, x, matrix.data, matrix.scales, matrix.zeros, order, matrix.bias),
+    scratch, weights, x_scales, partials = workspace.scratch(), matrix.data, None, None
+    turns = ceil_div(ceil_div(matrix.inputs, tile.inputs), tile.splits)
+    splits = ceil_div(matrix.inputs, turns * tile.inputs)
+    if splits > 1:
+        partials = scratch.take(torch.float32, rows, splits, outputs)
+    if routing is None and order is not None:  # once, and not by every tile of outputs
+        ordered = scratch.take(x.dtype, rows, matrix.inputs)
+        x, order = torch.index_select(x, 1, order[0], out=ordered), None
+    if matrix.fp8_inputs:
+        x, x_scales = round_rows(x, scratch)
+        weights = weights.view(x.dtype)
+    tiles = ceil_div(rows, tile.rows) if routing is None else most_tiles(rows, experts, tile.rows)
+    bands = ceil_div(tiles, BAND)
+    _matmul[ceil_div(tiles, bands), ceil_div(outputs, tile.outputs) * splits, bands](
+        out if partials is None else partials,
+        *(x, x_scales, weights, matrix.scales, matrix.zeros, order),
+        matrix.bias if partials is None else None,
         *((None, None) if routing is None else (routing.starts, routing.pairs)),
         rows,
-        OUT_WIDTH=out.stride(0),
+        OUT_WIDTH=out.stride(0) if partials is None else splits * outputs,
         X_WIDTH=x.stride(0),
         PAIRS_PER_X=rows // len(x),
         EXPERTS=experts,
+        LANES=triton.next_power_of_2(experts),
         OUTPUTS=outputs,
         INPUTS=matrix.inputs,
         STORED=stored,
         FORM=matrix.form,
+        GROUPS=0 if matrix.scales is None else matrix.scales.shape[1],
         GROUP=matrix.group,
-        RUN=math.gcd(matrix.group, tile_k),
-        TILE_M=tile_m,
-        TILE_N=tile_n,
-        TILE_K=tile_k,
+        RUN=math.gcd(matrix.group, tile.inputs),
+        SPLITS=splits,
+        SHARE=turns * tile.inputs,
+        TILE_M=tile.rows,
+        TILE_N=tile.outputs,
+        TILE_K=tile.inputs,
         enable_fp_fusion=True,
         maxnreg=255,  # left to itself, ptxas spills in order to fit two blocks
-        num_warps=warps,
-        num_stages=3 if x.itemsize == 2 else 2,
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
-
-
-@triton.jit  # type: ignore[untyped-decorator]
-def _codes(
-    lines: tl.tensor,
-    start: tl.tensor,
-    FORM: tl.constexpr,
-    TILE_N: tl.constexpr,
-    TILE_K: tl.constexpr,
-) -> tl.tensor:
-    if FORM == "int4":
-        both = tl.load(lines + start // 2 + tl.arange(0, TILE_K // 2)[None, :])
-        codes = tl.reshape(tl.join(both & 15, both >> 4), [TILE_N, TILE_K]).to(tl.float32)
-    elif FORM == "fp8":
-        # Older cards have no such type. As a float16 with the same fields it is 256 times too low.
-        byte = tl.load(lines + start + tl.arange(0, TILE_K)[None, :]).to(tl.uint16)
-        bits = ((byte & 128) << 8) | ((byte & 127) << 7)
-        codes = bits.to(tl.uint16).to(tl.float16, bitcast=True).to(tl.float32) * 256
-    else:
-        codes = tl.load(lines + start + tl.arange(0, TILE_K)[None, :]).to(tl.float32)
-    return codes
+    if partials is not None:
+        _sum_splits[rows, ceil_div(outputs, SUM_TILE)](
+            *(out, partials, matrix.bias),
+            OUT_WIDTH=out.stride(0),
+            OUTPUTS=outputs,
+            SPLITS=splits,
+            TILE=SUM_TILE,
+        )
 
 
 @triton.jit(do_not_specialize=["rows"])  # type: ignore[untyped-decorator]
 def _matmul(
-    out: tl.tensor,
+    out: tl.tensor,  # or the partial sums, [rows, splits, outputs]
     x: tl.tensor,
+    x_scales: tl.tensor,  # if x is E4M3
     weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
@@ -87,20 +101,25 @@ def _matmul(
     X_WIDTH: tl.constexpr,
     PAIRS_PER_X: tl.constexpr,
     EXPERTS: tl.constexpr,
+    LANES: tl.constexpr,
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
     STORED: tl.constexpr,
     FORM: tl.constexpr,
+    GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
-    RUN: tl.constexpr,  # inputs of a tile that surely share a scale
+    RUN: tl.constexpr,
+    SPLITS: tl.constexpr,
+    SHARE: tl.constexpr,  # inputs of a split
     TILE_M: tl.constexpr,
     TILE_N: tl.constexpr,
     TILE_K: tl.constexpr,
 ) -> None:
+    tile = tl.program_id(2) * tl.num_programs(0) + tl.program_id(0)
     if starts is None:
-        expert, first, end = tl.program_id(0) * 0, tl.program_id(0) * TILE_M, rows
+        expert, first, end = tile * 0, tile * TILE_M, rows
     else:
-        expert, first, end = find_tile(starts, EXPERTS, tl.program_id(0), TILE_M)
+        expert, first, end = find_tile(starts, tile, EXPERTS, LANES, TILE_M)
     if first >= end:
         return
     # Rows and outputs past the end repeat the last, so that their loads need no mask.
@@ -108,34 +127,73 @@ def _matmul(
     row = tl.minimum(line, end - 1)
     if pairs is not None:
         row = tl.load(pairs + row)
-    column = tl.program_id(1) * TILE_N + tl.arange(0, TILE_N)
+    split = tl.program_id(1) % SPLITS
+    column = tl.program_id(1) // SPLITS * TILE_N + tl.arange(0, TILE_N)
     output = column if OUTPUTS % TILE_N == 0 else tl.minimum(column, OUTPUTS - 1)
     sources = (x + (row // PAIRS_PER_X).to(tl.int64) * X_WIDTH)[:, None]
     lines = (weights + (expert.to(tl.int64) * OUTPUTS + output) * STORED)[:, None]
+    low = split * SHARE
 
-    sums = tl.zeros([TILE_M, TILE_N], tl.float32)
-    for start in range(0, INPUTS, TILE_K):
+    # A turn's scales are loaded in the turn before: they are too small for Triton to pipeline.
+    if scales is not None:
+        own = expert.to(tl.int64) * (GROUPS * OUTPUTS)
+        place = own + scale_places(output, low, OUTPUTS, GROUPS, GROUP, RUN, TILE_K)
+        scale = tl.load(scales + place)
+        zero = 0 if zeros is None else tl.load(zeros + place)
+
+    sums = tl.zeros([TILE_N, TILE_M], tl.float32)
+    for start in between(low, tl.minimum(low + SHARE, INPUTS), TILE_K):
         depth = start + tl.arange(0, TILE_K)[None, :]
-        if order is None:
-            inputs = tl.load(sources + depth, depth < INPUTS, 0.0)
+        if GROUPS > 1:
+            after = own + scale_places(output, start + TILE_K, OUTPUTS, GROUPS, GROUP, RUN, TILE_K)
+            next_scale = tl.load(scales + after)
+            next_zero = 0 if zeros is None else tl.load(zeros + after)
+        if x_scales is not None:
+            inputs, weight = tl.load(sources + depth), tl.load(lines + depth)
+            # Hopper sums FP8 products in too few bits, so each turn's are added in float32.
+            if GROUPS > 1:
+                sums += tl.dot(weight, tl.trans(inputs)) * scale.to(tl.float32)
+            else:
+                sums = tl.dot(weight, tl.trans(inputs), sums, max_num_imprecise_acc=TILE_K)
         else:
-            taken = tl.load(order + expert * INPUTS + depth, depth < INPUTS, 0)
+            taken = depth
+            if order is not None:
+                taken = tl.load(order + expert * INPUTS + depth, depth < INPUTS, 0)
             inputs = tl.load(sources + taken, depth < INPUTS, 0.0)
-        if FORM == "float":
-            weight = tl.load(lines + depth, depth < INPUTS, 0.0)
-        else:
-            groups = (INPUTS + GROUP - 1) // GROUP
-            group = tl.minimum((start + tl.arange(0, TILE_K // RUN) * RUN) // GROUP, groups - 1)
-            place = (expert.to(tl.int64) * groups + group)[None, :] * OUTPUTS + output[:, None]
-            codes = _codes(lines, start, FORM, TILE_N, TILE_K)
-            codes = tl.reshape(codes, [TILE_N, TILE_K // RUN, RUN])
-            if zeros is not None:
-                codes -= tl.load(zeros + place).to(tl.float32)[:, :, None]
-            codes *= tl.load(scales + place).to(tl.float32)[:, :, None]
-            weight = tl.reshape(codes, [TILE_N, TILE_K]).to(inputs.dtype)
-        sums = tl.dot(inputs, tl.trans(weight), sums, input_precision="ieee")
+            if FORM == "float":
+                weight = tl.load(lines + depth, depth < INPUTS, 0.0)
+            else:
+                codes = load_codes(lines, start, FORM, TILE_K)
+                weight = to_weights(codes, scale, zero, FORM, RUN, GROUPS > 1).to(inputs.dtype)
+            sums = tl.dot(weight, tl.trans(inputs), sums, input_precision="ieee")
+        if GROUPS > 1:
+            scale, zero = next_scale, next_zero
 
+    if GROUPS == 1:
+        sums *= scale.to(tl.float32)
+    if x_scales is not None:
+        sums *= tl.load(x_scales + row // PAIRS_PER_X)[None, :]
     if bias is not None:
-        sums += tl.load(bias + output).to(tl.float32)[None, :]
-    target = out + row.to(tl.int64)[:, None] * OUT_WIDTH + column[None, :]
-    tl.store(target, sums, (line < end)[:, None] & (column < OUTPUTS)[None, :])
+        sums += tl.load(bias + output).to(tl.float32)[:, None]
+    target = out + row.to(tl.int64)[None, :] * OUT_WIDTH + split * OUTPUTS + column[:, None]
+    tl.store(target, sums, (line < end)[None, :] & (column < OUTPUTS)[:, None])
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _sum_splits(
+    out: tl.tensor,
+    partials: tl.tensor,
+    bias: tl.tensor,
+    OUT_WIDTH: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    TILE: tl.constexpr,
+) -> None:
+    """In order, where atomic additions would give other bits in every run."""
+    row, column = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
+    total, inside = tl.zeros([TILE], tl.float32), column < OUTPUTS
+    for split in tl.static_range(SPLITS):
+        total += tl.load(partials + (row * SPLITS + split) * OUTPUTS + column, inside, 0.0)
+    if bias is not None:
+        total += tl.load(bias + column, inside, 0.0).to(tl.float32)
+    tl.store(out + row * OUT_WIDTH + column, total, inside)

@@ -25,6 +25,7 @@ class DeviceMatrix:
     scales: Tensor | None = None  # [experts or 1, groups, outputs]
     zeros: Tensor | None = None
     order: Tensor | None = None  # [experts or 1, inputs]
+    fp8_inputs: bool = False
 
 
 def pack(
@@ -44,7 +45,7 @@ def pack(
         codes = pad(part.codes.to(device).view(torch.uint8), (0, padded - inputs))
         if form == "int4":
             return codes[:, 0::2] | codes[:, 1::2] << 4
-        return codes.view(torch.int8) if form == "int8" else codes
+        return codes.view(torch.int8)
 
     zeros = [part.zeros.to(device).T for part in parts if part.zeros is not None]
     orders = [torch.arange(inputs).int() if part.order is None else part.order for part in parts]
@@ -58,6 +59,7 @@ def pack(
         scales=_stack([part.scales.to(device).T for part in parts]),
         zeros=_stack(zeros) if zeros else None,
         order=_stack(orders).to(device) if is_ordered else None,
+        fp8_inputs=parts[0].fp8_inputs,
     )
 
 

@@ -18,10 +18,9 @@ def kernels(request):
             yield opened
         return
     from triolet.kernels.gpu.backend import TritonKernels
+    from triolet.kernels.gpu.card import Card
 
-    is_hopper = not HAS_GPU or torch.cuda.get_device_capability()[0] == 9
+    device, card = ("cuda", None) if HAS_GPU else ("cpu", Card(90, 1))
     _, dtype, *fixed = request.param.split("-")
-    triton = TritonKernels(
-        torch.device("cuda" if HAS_GPU else "cpu"), getattr(torch, dtype), bool(fixed), is_hopper
-    )
+    triton = TritonKernels(torch.device(device), getattr(torch, dtype), bool(fixed), card)
     yield OnDevice(triton) if HAS_GPU or dtype != "float32" else triton

@@ -1,0 +1,53 @@
+"""How attention is cut into tiles on each card."""
+
+import attrs
+import triton
+
+from triolet.kernels.gpu.card import Card
+from triolet.kernels.interface import Attention
+
+
+@attrs.frozen(kw_only=True)
+class AttentionTile:
+    lines: int  # rows of a sequence, times the query heads of one KV head
+    keys: int  # in one turn of the loop
+    warps: int
+    stages: int
+    waves: int  # programs to give each processor, by splitting keys; 0 splits none
+    fewest_keys: int  # that are worth a split
+
+
+@attrs.frozen
+class AttentionTiles:
+    short: AttentionTile  # for sequences whose rows all fit it: decoding, and verifying drafts
+    tall: AttentionTile
+
+
+def depth_of(attention: Attention) -> int:
+    return max(16, int(triton.next_power_of_2(attention.head_size)))
+
+
+def default_tiles(card: Card, attention: Attention, itemsize: int, fixed: bool) -> AttentionTiles:
+    depth = depth_of(attention)
+    key_bytes = depth * itemsize
+    lines = max(16, triton.next_power_of_2(attention.heads // attention.kv_heads))
+    is_deep, is_roomy = key_bytes > 256, card.shared_bytes > 2**17
+    short = AttentionTile(
+        lines=lines,
+        keys=max(16, min(64, (16384 if is_roomy else 8192) // key_bytes)),
+        warps=8 if lines * depth > 8192 else 4,
+        stages=1 if key_bytes > 512 else 4 if card.is_hopper else 3,
+        waves=2,
+        fewest_keys=128,
+    )
+    # Only Hopper keeps a tall tile's queries out of the registers.
+    lines = max(lines, 128 if card.is_hopper and not is_deep and not fixed else 64)
+    tall = AttentionTile(
+        lines=lines,
+        keys=64 if card.is_hopper and not is_deep else 32 if is_roomy or not is_deep else 16,
+        warps=8 if lines > 64 or lines * depth > 8192 else 4,
+        stages=min(3, short.stages),
+        waves=2,
+        fewest_keys=512,
+    )
+    return AttentionTiles(short, tall)
