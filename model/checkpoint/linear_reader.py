@@ -9,11 +9,11 @@ from triolet.kernels.interface import Quantized
 from triolet.model.checkpoint.tensors import FLOATS, TensorSource, unknown_tensor
 from triolet.model.errors import LoadError
 from triolet.model.quantization.formats import QuantizationFormat
-from triolet.model.quantization.regroup import regroup
+from triolet.model.quantization.regroup import regroup, suits_fp8_inputs
 
 Weight = Tensor | Quantized
 
-# Scales for rounding activations and KV, which stay unrounded here.
+# Scales for rounding activations and KV. Where inputs are rounded, each row finds its own.
 ACTIVATION_SCALES = r"\.((input|output|activation|[qkv]|kv)_(scale|zero_point))$"
 
 _AWQ_NIBBLE_OF = [0, 4, 1, 5, 2, 6, 3, 7]  # for each of a word's eight outputs
@@ -42,6 +42,7 @@ class LinearReader:
     source: TensorSource
     format: QuantizationFormat | None
     transposed: bool = False
+    has_fp8: bool = False  # the kernels can multiply in FP8
 
     def bias(self, part: WeightSlice, expected: bool) -> Tensor | None:
         if not expected and not self._has(part, "bias"):
@@ -127,7 +128,10 @@ class LinearReader:
             if self._has(part, "weight_zero_point"):
                 spans = part.rows, range(groups)
                 zeros = self._codes(f"{part.name}.weight_zero_point", (bands, groups), spans, 0)
-        return regroup(codes, scales, zeros, self._group_of(part, "weight_g_idx", group, groups))
+        weight = regroup(codes, scales, zeros, self._group_of(part, "weight_g_idx", group, groups))
+        if self.has_fp8 and format.fp8_inputs and suits_fp8_inputs(weight):
+            return attrs.evolve(weight, fp8_inputs=True)
+        return weight
 
     def _group_of(self, part: WeightSlice, tensor: str, group: int, groups: int) -> Tensor:
         if not self._has(part, tensor):

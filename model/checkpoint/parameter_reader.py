@@ -39,12 +39,13 @@ class ParameterReader:
         positions: int,
         dtype: torch.dtype | None = None,  # None keeps each tensor's own
         quantization: Quantization | None = None,
+        has_fp8: bool = False,  # the kernels can multiply in FP8
     ) -> None:
         self._shard, self._source, self._kernels = shard, source, kernels
         self._dtype, self._quantization = dtype, quantization
         self._arch = arch = shard.arch
         self._names = names = arch.names
-        self._linears = LinearReader(source, arch.format, arch.transposed)
+        self._linears = LinearReader(source, arch.format, arch.transposed, has_fp8)
         self._tables = LinearReader(source, arch.format)
         found = (
             root for root in names.roots if source.shape_of(f"{root}{names.final_norm}.weight")

@@ -17,6 +17,7 @@ class QuantizationFormat:
     block_outputs: int | None = None  # and outputs, where scales are for blocks
     zero_offset: int = 0  # what a stored zero point is too low by
     quantizes_activations: bool = False
+    fp8_inputs: bool = False  # it was made to have the inputs of every FP8 layer rounded to FP8
 
 
 def read_format(given: Any) -> QuantizationFormat | None:
@@ -65,7 +66,12 @@ def _read(given: dict[str, Any]) -> QuantizationFormat:
             _setting(given, "fmt", "e4m3")
             outputs, group = map(_group, given.get("weight_block_size") or (None, None))
             return QuantizationFormat(
-                method="fp8", bits=8, group=group, block_outputs=outputs, quantizes_activations=True
+                method="fp8",
+                bits=8,
+                group=group,
+                block_outputs=outputs,
+                quantizes_activations=True,
+                fp8_inputs=True,
             )
         case "compressed-tensors":
             return _compressed_tensors(given)
@@ -81,7 +87,7 @@ def _compressed_tensors(given: dict[str, Any]) -> QuantizationFormat:
     _setting(given, "transform_config", {})
     _setting(given.get("sparsity_config") or {}, "format", "dense")
     schemes = list(given["config_groups"].values())
-    bits, blocks = 0, set()
+    bits, blocks, input_types = 0, set(), set()
     for scheme in schemes:
         _setting(scheme, "format", *_LAYOUTS)
         weights = scheme.get("weights") or {}
@@ -90,6 +96,9 @@ def _compressed_tensors(given: dict[str, Any]) -> QuantizationFormat:
         own = _setting(weights, "num_bits", *((8, 4) if is_integer else (8,)))
         _setting(weights, "symmetric", *((True, False) if own == 4 else (True,)))
         bits = max(bits, own)
+        if not is_integer:
+            inputs = scheme.get("input_activations") or {}
+            input_types.add((inputs.get("type"), inputs.get("num_bits")))
         blocks.add(tuple(weights.get("block_structure") or (None, weights.get("group_size"))))
     # Where the schemes differ, each layer's sizes follow from the shape of its scales.
     outputs, group = map(_group, blocks.pop() if len(blocks) == 1 else (None, None))
@@ -100,4 +109,5 @@ def _compressed_tensors(given: dict[str, Any]) -> QuantizationFormat:
         block_outputs=outputs,
         quantizes_activations=bool(given.get("kv_cache_scheme"))
         or any(scheme.get("input_activations") for scheme in schemes),
+        fp8_inputs=input_types == {("float", 8)},
     )

@@ -11,6 +11,7 @@ from triolet.arithmetic import ceil_div
 from triolet.kernels.interface import Quantized
 
 SMALLEST_GROUP = 16
+FP8_GROUP = 128  # products in FP8 are summed this many at a time, under one scale
 
 
 def regroup(codes: Tensor, scales: Tensor, zeros: Tensor | None, group_of: Tensor) -> Quantized:
@@ -53,10 +54,17 @@ def _padded(
     )
 
 
+def suits_fp8_inputs(weight: Quantized) -> bool:
+    has_whole_runs = weight.group % FP8_GROUP == 0 or weight.group >= weight.codes.shape[1]
+    return weight.codes.dtype == torch.float8_e4m3fn and weight.order is None and has_whole_runs
+
+
 def alike(weights: Sequence[Tensor | Quantized]) -> bool:
     """Whether they have the same form, whatever their orders and numbers of outputs."""
     forms = {
-        (w.codes.dtype, w.codes.shape[1], w.group) if isinstance(w, Quantized) else w.dtype
+        (w.codes.dtype, w.codes.shape[1], w.group, w.fp8_inputs)
+        if isinstance(w, Quantized)
+        else w.dtype
         for w in weights
     }
     return len(forms) == 1
