@@ -77,6 +77,10 @@ class Backend:
         """A GPU's peak memory is measured, and each of its tiles and graphs is warmed up."""
         return self.kernels.device.type == "cuda"
 
+    @property
+    def has_fp8(self) -> bool:
+        return False
+
     def weight_bytes(
         self, arch: Architecture, stored: torch.dtype, quantization: str | None
     ) -> int:
@@ -107,6 +111,10 @@ class CpuBackend(Backend):
 class TritonBackend(Backend):
     kernels: "TritonKernels"
     is_triton = True
+
+    @property
+    def has_fp8(self) -> bool:
+        return self.kernels.card.has_fp8
 
     def weight_bytes(
         self, arch: Architecture, stored: torch.dtype, quantization: str | None
@@ -211,8 +219,7 @@ def _triton(
         raise LoadError(cause) from error
     if device.type == "cpu" and not INTERPRETED:
         raise LoadError("--kernels triton needs a GPU, or TRITON_INTERPRET=1 to run on a CPU")
-    is_hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
-    kernels = TritonKernels(device, dtype, options.deterministic, is_hopper)
+    kernels = TritonKernels(device, dtype, options.deterministic)
     return TritonBackend(kernels, GPU_DEFAULTS, memory)
 
 

@@ -165,7 +165,9 @@ class Loader:
         arch, quantization = self.shard.arch, self.options.quantization
         if arch.format is not None and quantization is not None:
             raise LoadError(f"--quantization cannot apply: the weights are {arch.format.method}")
-        if arch.format is not None and arch.format.quantizes_activations:
+        if arch.format is not None and arch.format.fp8_inputs and self.backend.has_fp8:
+            logger.info("The inputs of FP8 layers are rounded to FP8 by row; KV stays unrounded.")
+        elif arch.format is not None and arch.format.quantizes_activations:
             logger.info("Activations and KV stay unrounded; only the weights are quantized.")
         stored = self._weight_dtype() or self.source.dtype
         needed = self.backend.weight_bytes(arch, stored, quantization)
@@ -177,7 +179,7 @@ class Loader:
         return needed
 
     def _reader(self, kernels: Kernels[Any, Any], capacity: Capacity) -> ParameterReader:
-        conversion = self._weight_dtype(), self.options.quantization
+        conversion = self._weight_dtype(), self.options.quantization, self.backend.has_fp8
         return ParameterReader(
             self.shard, self.source, kernels, capacity.max_model_len, *conversion
         )

@@ -56,6 +56,11 @@ class Shadowed:
         )
         if ours is None:  # it wrote into its arguments
             for result, expected in zip(arguments, copies, strict=True):
+                if isinstance(result, Routing):
+                    if not _same_choices(result, expected):
+                        cause = f"the Triton kernel {operation} chooses other experts than torch"
+                        raise LoadError(f"{cause}; --kernels torch avoids it")
+                    result, expected = result.weights, expected.weights
                 if not isinstance(result, Tensor) or not result.is_floating_point():
                     continue
                 if not (error := _error(result, expected)) <= TOLERANCE[self.dtype]:
@@ -64,6 +69,11 @@ class Shadowed:
                         f"{tuple(result.shape)} in {self.dtype}; --kernels torch avoids it"
                     )
         return _Both(ours, plain)
+
+
+def _same_choices(ours: Routing, expected: Routing) -> bool:
+    names = "experts", "pairs", "starts"
+    return all(torch.equal(getattr(ours, name), getattr(expected, name)) for name in names)
 
 
 def _for_plain(argument: Any) -> Any:
