@@ -2,10 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/bin
+# The oldest Triton that is supported, for tests of what it compiles.
+OLDEST_TRITON := $(VENV)/oldest-triton
 
-.PHONY: install serve test soak fuzz lint gpu-check
+.PHONY: install serve test soak fuzz lint cubins gpu-check
 
-install: $(VENV)/.installed
+install: $(VENV)/.installed $(if $(filter Linux,$(shell uname)),$(OLDEST_TRITON))
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Triolet needs Python 3.11 or newer: set PYTHON=")'
@@ -13,7 +15,10 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-serve: install
+$(OLDEST_TRITON): | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
+
+serve: $(VENV)/.installed
 	$(BIN)/triolet serve $(MODEL) $(ARGS)
 
 test: install
@@ -27,6 +32,13 @@ soak: install
 fuzz: install
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+# Every tile of every kernel, for each card and type, under both Tritons. The tests compile a part.
+cubins: install
+	set -e; for path in "" $(OLDEST_TRITON); do for card in 80 89 90; do \
+		for type in bfloat16 float16; do \
+			PYTHONPATH=$$path $(BIN)/python -m tests.kernels.gpu.cubins wide $$card $$type; \
+		done; done; done
 
 # Creates no environment: a borrowed GPU machine may be offline.
 gpu-check:

@@ -1,27 +1,50 @@
 import json
 import os
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
-import trio
 
-from tests.support.clients import gather
 from tests.support.processes import ROOT
 
-SHARED_KB = {80: 163, 89: 99, 90: 227}  # the most that one block may have
-KERNELS = {"_attend", "_merge", "_rotate_and_store", "_norm", "_activate", "_matmul"}
+OLDEST_TRITON = Path(os.environ.get("TRIOLET_OLDEST_TRITON", Path(sys.prefix, "oldest-triton")))
+KERNELS = {
+    *("_attend", "_merge", "_rotate_and_store", "_norm", "_activate", "_look_up", "_soft_cap"),
+    *("_matmul", "_sum_splits", "_dequantize", "_choose", "_sort_pairs", "_combine"),
+}
 
 
-@pytest.mark.parametrize("capability", SHARED_KB)
-async def test_every_kernel_compiles_within_shared_memory_and_with_no_spills(capability):
-    async def compile_for(dtype):
-        command = [sys.executable, "-m", "tests.kernels.gpu.cubins", str(capability), dtype]
-        environment = os.environ | {"TRITON_INTERPRET": "0"}
-        done = await trio.run_process(command, capture_stdout=True, env=environment, cwd=ROOT)
-        return list(map(json.loads, done.stdout.splitlines()))
+def lines_of(module, *arguments, **environment):
+    command = [sys.executable, "-m", f"tests.kernels.gpu.{module}", *map(str, arguments)]
+    environment = os.environ | {"TRITON_INTERPRET": "0"} | environment
+    done = subprocess.run(command, capture_output=True, text=True, env=environment, cwd=ROOT)
+    faulty = [line for line in done.stdout.splitlines() if '"faults": []' not in line]
+    assert done.returncode == 0, "\n".join([*faulty, done.stderr])
+    return done.stdout.splitlines()
 
-    for usages in await gather(compile_for, ["bfloat16", "float16"]):
-        assert {usage["kernel"] for usage in usages} == KERNELS
-        assert [
-            u for u in usages if u["spilled"] or u["shared"] > 1024 * SHARED_KB[capability]
-        ] == []
+
+@pytest.mark.parametrize(
+    ("capability", "dtype"), [(80, "float16"), (89, "bfloat16"), (90, "bfloat16")]
+)
+def test_every_kernel_compiles_pipelined_within_shared_memory_and_with_no_spills(capability, dtype):
+    usages = list(map(json.loads, lines_of("cubins", "usual", capability, dtype)))
+    has_fp8 = capability >= 89
+    assert {usage["kernel"] for usage in usages} == KERNELS | set(["_round_rows"] * has_fp8)
+    products = {product for usage in usages for product in usage.get("products", ())}
+    assert ({80: "mma f16", 89: "mma e4m3", 90: "wgmma e4m3"}[capability]) in products
+
+
+@pytest.mark.skipif(not OLDEST_TRITON.exists(), reason="`make install` puts Triton 3.6 there")
+def test_the_attention_loop_is_pipelined_under_the_oldest_triton():
+    lines = lines_of("cubins", "attention", 90, "bfloat16", PYTHONPATH=str(OLDEST_TRITON))
+    short, tall = map(json.loads, lines)
+    for usage in (short, tall):
+        assert usage["triton"].startswith("3.6.")
+        # K and V are copied ahead, and the block table is read a turn before it is needed.
+        assert (usage["async_copies"], usage["prefetches"], usage["awaited_loads"]) == (2, 1, 0)
+        assert usage["buffers"] >= 3
+
+
+def test_no_number_of_rows_compiles_a_kernel_after_warm_up():
+    assert lines_of("late_compiles") == ["[]", "[]"]
