@@ -80,6 +80,7 @@ def dequantize(out: Tensor, matrix: DeviceMatrix, first: int) -> None:
         RUN=math.gcd(matrix.group, WIDEST_TILE),
         TILE_N=TILE_OUTPUTS,
         TILE_K=WIDEST_TILE,
+        enable_fp_fusion=True,
     )
 
 

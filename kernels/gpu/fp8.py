@@ -19,7 +19,13 @@ def round_rows(x: Tensor, scratch: Scratch) -> tuple[Tensor, Tensor]:
     scales, codes = scratch.take(torch.float32, rows), scratch.take(torch.uint8, rows, padded)
     tile = min(TILE, triton.next_power_of_2(padded))
     _round_rows[(rows,)](
-        codes, scales, x, X_WIDTH=x.stride(0), WIDTH=width, PADDED=padded, TILE=tile, num_warps=8
+        *(codes, scales, x),
+        X_WIDTH=x.stride(0),
+        WIDTH=width,
+        PADDED=padded,
+        TILE=tile,
+        enable_fp_fusion=True,
+        num_warps=8,
     )
     return codes.view(torch.float8_e4m3fn), scales
 

@@ -81,6 +81,7 @@ def matmul(
             OUTPUTS=outputs,
             SPLITS=splits,
             TILE=SUM_TILE,
+            enable_fp_fusion=True,
         )
 
 

@@ -32,7 +32,9 @@ def default_tile(
     """
     experts, outputs, _ = matrix.data.shape
     rows = triton.next_power_of_2(rows)
-    height = 64 if fixed else max(16, min(128, triton.next_power_of_2(ceil_div(rows, experts))))
+    # Experts with an order gather their inputs one by one, which takes registers.
+    tallest = 64 if experts > 1 and matrix.order is not None else 128
+    height = 64 if fixed else max(16, min(tallest, triton.next_power_of_2(ceil_div(rows, experts))))
     is_large = height == 128
     tile = MatmulTile(
         rows=height,

@@ -21,9 +21,13 @@ def route(out: Routing, scores: Tensor, renormalise: bool) -> None:
         RENORMALISE=renormalise,
         LANES=lanes,
         TILE_ROWS=tile_rows,
+        enable_fp_fusion=True,
     )
     _sort_pairs[(experts,)](
-        out.pairs, out.starts, out.experts, rows * chosen, TILE=PAIRS_TILE, num_warps=8
+        *(out.pairs, out.starts, out.experts, rows * chosen),
+        TILE=PAIRS_TILE,
+        enable_fp_fusion=True,
+        num_warps=8,
     )
 
 

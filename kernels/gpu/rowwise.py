@@ -26,6 +26,7 @@ def look_up(
         SCALES_WIDTH=0 if scales is None else scales.stride(0),
         GROUP=group,
         TILE=COLUMNS_TILE,
+        enable_fp_fusion=True,
     )
 
 
@@ -53,7 +54,7 @@ def _look_up(
 def soft_cap(logits: Tensor, cap: float) -> None:
     rows, width = logits.shape
     _soft_cap[rows, triton.cdiv(width, COLUMNS_TILE)](
-        logits, float(cap), WIDTH=width, TILE=COLUMNS_TILE
+        logits, float(cap), WIDTH=width, TILE=COLUMNS_TILE, enable_fp_fusion=True
     )
 
 

@@ -19,6 +19,7 @@ def intercept_launches(capability, on_new):
     backend = make_backend(target)
 
     def run(kernel, *arguments, grid, warmup, **named):
+        assert "enable_fp_fusion" in named, f"{kernel.__name__}: Triton 3.10 changes that default"
         if kernel not in binders:
             binders[kernel] = create_function_from_signature(
                 kernel.signature, kernel.params, backend
