@@ -1,69 +1,132 @@
-"""Runs every kind of step on the simulated GPU, and prints what was compiled and launched.
+"""Runs the real back end on meta tensors, so the launches are exactly those that a model makes."""
 
-python -m tests.kernels.gpu.launches FOLDER OPTIONS_AS_JSON
-"""
+import attrs
+import torch
 
-import json
-import random
-import sys
+from tests.support.kernel_cases import plan_of
+from triolet.kernels.gpu.backend import TritonKernels
+from triolet.kernels.gpu.card import Card
+from triolet.kernels.interface import Attention, BatchLayout, History, Norm, Quantized, Routing, Samples
 
-import numpy as np
-from torch.utils._python_dispatch import TorchDispatchMode
-
-from tests.support.simulated_gpu import OPTIONS, SimulatedGpu
-from triolet.model.checkpoint.locate import find_checkpoint
-from triolet.model.options import ModelOptions
-from triolet.model.runtime.interface import Draws, SamplerSettings, logit_bias
-from triolet.model.runtime.loader import open_runner
-from triolet.scheduler.batch import Batch, Span
-
-SETTINGS = [
-    SamplerSettings(),
-    SamplerSettings(temperature=1, top_p=0.9, top_k=7, min_p=0.1, logprobs=3),
-    SamplerSettings(repetition_penalty=1.1, frequency_penalty=1, logit_bias=logit_bias({3: 1})),
-]
+META = torch.device("meta")
+PROCESSORS = {80: 108, 89: 142, 90: 132}  # A100, L40S and H100
+FP8 = torch.float8_e4m3fn
+# Hidden size, inner size, heads, KV heads and head size.
+SHAPES = {"8B": (4096, 12288, 32, 8, 128), "72B": (8192, 29568, 64, 8, 128)}
+ODD_HEADS = [(8, 4, 256), (32, 32, 96), (14, 2, 64)]  # Gemma 3, Phi-3 and Qwen2.5-0.5B
 
 
-class TorchCalls(TorchDispatchMode):
-    count = 0
-
-    def __torch_dispatch__(self, function, types, arguments=(), keywords=None):
-        self.count += not function.is_view
-        return function(*arguments, **keywords or {})
+def kernels_for(capability, dtype, fixed=False):
+    return TritonKernels(META, dtype, fixed, Card(capability, PROCESSORS[capability]))
 
 
-def random_step(chance, capacity):
-    """Decoding, with or without prompts and drafts beside it."""
-    limits, spans = capacity.limits, []
-    count = chance.choice([1, chance.randint(1, limits.max_num_seqs), limits.max_num_seqs])
-    spare, longest = capacity.max_num_batched_tokens - count, chance.choice([1, 4, 300])
-    spare_logits = limits.max_logit_rows - count
-    for key in range(count):
-        more = min(spare, chance.randrange(longest))
-        drafts = min(spare_logits, more, chance.choice([0, 3]))
-        spare, spare_logits, start = spare - more, spare_logits - drafts, chance.randrange(1700)
-        blocks = (0,) * ((start + more) // 16 + 1)
-        spans.append(Span(key, start, (1,) * (1 + more), blocks, 1 + drafts, drafts))
-    mask = np.full(-(-capacity.vocab_size // 32), -1, np.int32)
-    masks = dict.fromkeys(range(chance.randint(0, count)), mask)
-    return Batch.of(spans), Draws(chance.choices(SETTINGS, k=count), masks=masks)
+def empty(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device=META)
 
 
-def main(folder, given):
-    gpu, options = SimulatedGpu(), ModelOptions(**OPTIONS | json.loads(given))
-    with open_runner(find_checkpoint(folder, options), options, lambda: None) as runner:
-        early, gpu.compiled, gpu.captures = gpu.compiled, [], 0
-        chance, launches = random.Random(0), []
-        for _ in range(200):
-            batch, draws = random_step(chance, runner.capacity)
-            with TorchCalls() as calls:
-                gpu.launches = 0
-                runner.forward(batch)
-                runner.sample(draws)()
-            launches.append(gpu.launches + calls.count)
-    late = {"compiled": gpu.compiled, "captures": gpu.captures}
-    print(json.dumps({"warm_up": early, "late": late, "most_launches": max(launches)}))
+def run_attention(kernels, heads, kv_heads, size, rows, decoding=False, sequences=256):
+    norm = Norm(empty(size), 1e-6)
+    attention = Attention(
+        heads=heads,
+        kv_heads=kv_heads,
+        head_size=size,
+        scale=0.1,
+        rotary=empty(8, size),
+        query_norm=norm,
+        key_norm=norm,
+        window=1024 if size != 128 else None,
+        soft_cap=50.0 if size == 256 else None,
+    )
+    cache = kernels.new_cache(8, attention, kernels.dtype)
+    qkv = empty(rows, (heads + 2 * kv_heads) * size, dtype=kernels.dtype)
+    names = ("positions", "slots", "table_starts", "tables", "span_starts")
+    indices = dict.fromkeys(names, empty(min(rows, sequences) + 1, dtype=torch.int32))
+    layout = BatchLayout(**indices, decoding=decoding, max_length=32768)
+    kernels.rotate_and_store(qkv, attention, layout, cache)
+    kernels.attend(empty(rows, heads * size, dtype=kernels.dtype), qkv, attention, layout, cache)
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def weight_of(kernels, outputs, inputs, codes=None, group=0, ordered=False):
+    """FP8 is as its checkpoints have it: with rounded inputs, on the cards that can."""
+    if codes is None:
+        return empty(outputs, inputs, dtype=kernels.dtype)
+    groups = outputs, -(-inputs // group)
+    zeros = empty(*groups, dtype=torch.uint8) if codes == torch.uint8 else None
+    order = empty(inputs, dtype=torch.int32) if ordered else None
+    scales = empty(*groups, dtype=torch.float16)
+    weight = Quantized(empty(outputs, inputs, dtype=codes), scales, group, zeros, order)
+    rounds = codes == FP8 and group % 128 == 0 and kernels.card.has_fp8
+    return attrs.evolve(weight, fp8_inputs=rounds)
+
+
+def run_matmul(kernels, outputs, inputs, form, row_counts):
+    matrix = kernels.pack(weight_of(kernels, outputs, inputs, *form))
+    for rows in row_counts:
+        out, x = (empty(rows, width, dtype=kernels.dtype) for width in (outputs, inputs))
+        kernels.matmul(out, x, matrix)
+
+
+def run_experts(kernels, count, chosen, form, row_counts, hidden=2048, inner=1536):
+    experts = kernels.pack_experts([weight_of(kernels, inner, hidden, *form)] * count)
+    for rows in row_counts:
+        indices = empty(rows, chosen, dtype=torch.int32)
+        routing = Routing(
+            experts=indices, weights=empty(rows, chosen), pairs=indices, starts=indices
+        )
+        x, out = (
+            empty(*size, dtype=kernels.dtype) for size in ((rows, hidden), (rows * chosen, inner))
+        )
+        kernels.route(routing, empty(rows, count), renormalise=True)
+        kernels.expert_matmul(out, x, experts, routing)
+        kernels.combine(x, out, routing)
+
+
+def run_rowwise(kernels, hidden, inner, rows=1):
+    x, tokens = empty(rows, hidden, dtype=kernels.dtype), empty(rows, dtype=torch.int32)
+    kernels.embed(x, kernels.pack(weight_of(kernels, 32000, hidden, torch.int8, 32)), tokens)
+    kernels.gather(x, x, tokens)
+    kernels.norm(x, x, Norm(empty(hidden), 1e-6), x)
+    kernels.activate(*(empty(rows, n * inner, dtype=kernels.dtype) for n in (1, 2)), "silu")
+    kernels.soft_cap(empty(rows, 32000), 30.0)
+
+
+def run_sampling(kernels, vocab_size):
+    indices, entries = empty(16, dtype=torch.int32), empty(4, 21, dtype=torch.int32)
+    kernels.store_tokens(indices, indices, entries, indices)
+    out, history = Samples(entries, empty(4, 21)), History(indices, indices)
+    kernels.sample(out, empty(4, vocab_size), plan_of(4), history)
+
+
+def run_usual(capability, dtype):
+    """Every kernel, at the smallest and the largest tiles of an 8B model."""
+    free, fixed = (kernels_for(capability, dtype, each) for each in (False, True))
+    hidden, inner, *heads = SHAPES["8B"]
+    run_rowwise(free, hidden, inner)
+    run_sampling(free, 151936)
+    for kernels in (free, fixed):
+        run_attention(kernels, *heads, 2048)
+    run_attention(free, *ODD_HEADS[0], 2048)
+    run_matmul(fixed, hidden, inner, (), [1])
+    for form in ((torch.int8, 32), (torch.uint8, 128), (FP8, 128)):
+        run_matmul(free, hidden, inner, form, [1, 512, 2048])
+    for form in ((), (torch.uint8, 32, True)):
+        run_experts(free, 8, 2, form, [1, 2048])
+
+
+def run_wide(capability, dtype):
+    """Those, and every tile of every form, at more shapes."""
+    run_usual(capability, dtype)
+    free, fixed = (kernels_for(capability, dtype, each) for each in (False, True))
+    hidden, inner, *wide_heads = SHAPES["72B"]
+    run_rowwise(free, hidden, inner)
+    for vocab_size in (32000, 50257, 262144):
+        run_sampling(free, vocab_size)
+    for heads in (SHAPES["8B"][2:], wide_heads, *ODD_HEADS):
+        run_attention(free, *heads, 2048)
+        run_attention(fixed, *heads, 2048)
+    run_attention(free, *wide_heads, 2048, sequences=1024)
+    forms = [(torch.int8, 32), (torch.int8, inner), (torch.uint8, 128)]
+    for form in (*forms, (FP8, 64), (FP8, 128), (FP8, inner)):
+        run_matmul(free, hidden, inner, form, [1, 32, 64, 512, 2048])
+    for form in ((), (torch.uint8, 128), (FP8, 128)):
+        run_experts(free, 128, 8, form, [1, 512, 1024, 8192])
