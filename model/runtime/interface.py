@@ -58,10 +58,17 @@ class Draws(NamedTuple):
     masks: Mapping[int, TokenMask] = {}
 
 
+class Score(NamedTuple):
+    token: int
+    logprob: float  # before penalties, temperature and filters
+    top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
+
+
 class Sampled(NamedTuple):
-    token: int  # FAILED if the row had no finite answer
-    logprob: float | None = None  # before penalties, temperature and filters
-    top: tuple[tuple[int, float], ...] = ()  # (token, logprob), likeliest first
+    """A step's results, by logit row."""
+
+    tokens: Sequence[int] = ()  # FAILED where a row had no finite answer
+    scores: Mapping[int, Score] = {}  # of the rows that asked for one
 
 
 @attrs.frozen(kw_only=True)
@@ -92,5 +99,5 @@ class Runner(Protocol):
     def forward(self, batch: Batch) -> None:
         """Launch the batch. A placeholder stands for a token of the latest `sample`."""
 
-    def sample(self, draws: Draws) -> Callable[[], Sequence[Sampled]]:
+    def sample(self, draws: Draws) -> Callable[[], Sampled]:
         """Launch sampling on the latest batch's logit rows. The result waits for the device."""

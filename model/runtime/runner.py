@@ -1,6 +1,6 @@
 """Runs a scheduler's batches: inputs to the device, a step, and sampled tokens back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache, partial
 from itertools import cycle
@@ -15,14 +15,13 @@ from triolet.model.runtime.interface import (
     Capacity,
     Draws,
     Sampled,
+    Score,
     StepOutOfMemory,
 )
 from triolet.model.runtime.sampler import SamplePlanner
 from triolet.model.runtime.staging import Replay, Stager, sections_of
 from triolet.model.runtime.streams import Stream, stream_of
 from triolet.scheduler.batch import FAILED, Batch
-
-_unscored = cache(Sampled)  # one for each token of the vocabulary at most
 
 
 class _HostBuffers:
@@ -71,7 +70,7 @@ class ModelRunner:
                 self.executor.announce(shape)
             self.executor.run(shape)
 
-    def sample(self, draws: Draws) -> Callable[[], Sequence[Sampled]]:
+    def sample(self, draws: Draws) -> Callable[[], Sampled]:
         host, wanted = self._host, []
         if rows := len(self._logit_rows[1]):
             plan = self._planner.plan(draws, *self._logit_rows)
@@ -82,16 +81,16 @@ class ModelRunner:
         host.done.record()
         return partial(self._read, host, wanted)
 
-    def _read(self, host: _HostBuffers, wanted: list[int]) -> list[Sampled]:
+    def _read(self, host: _HostBuffers, wanted: list[int]) -> Sampled:
         host.done.synchronize()
-        results = list(map(_unscored, host.tokens[: len(wanted), 0].tolist()))
-        for index, count in enumerate(wanted if max(wanted, default=-1) >= 0 else ()):
-            if count >= 0 and (token := results[index].token) != FAILED:
+        tokens, scores = host.tokens[: len(wanted), 0].tolist(), {}
+        for row, count in enumerate(wanted if max(wanted, default=-1) >= 0 else ()):
+            if count >= 0 and tokens[row] != FAILED:
                 end = 1 + min(count, self.capacity.vocab_size)
-                logprob, *others = host.logprobs[index, :end].tolist()
-                top = zip(host.tokens[index, 1:end].tolist(), others, strict=True)
-                results[index] = Sampled(token, logprob, tuple(top))
-        return results
+                logprob, *others = host.logprobs[row, :end].tolist()
+                top = zip(host.tokens[row, 1:end].tolist(), others, strict=True)
+                scores[row] = Score(tokens[row], logprob, tuple(top))
+        return Sampled(tokens, scores)
 
     def close(self) -> None:
         """Let go of the model and its KV, whoever still refers to this runner."""

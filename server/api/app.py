@@ -52,22 +52,27 @@ class _Deferred(TrioResponse):
 class _Connection(TrioASGIHTTPConnection):
     app: "App"
 
+    @property
+    def _transport(self) -> dict[str, Any]:
+        """What our own transport adds to a request. Other hosts add nothing."""
+        return (self.scope.get("extensions") or {}).get("triolet.transport", {})
+
     async def __call__(self, receive: Any, send: Any) -> None:
         scope = cast(dict[str, Any], self.scope)
         self._log = scope[_REQUEST_LOG] = RequestLog(scope["method"], scope["path"])
         try:
             await super().__call__(receive, send)
         finally:
-            transport = (scope.get("extensions") or {}).get("triolet.transport", {})
             self._log.close(
                 self.app.server_state.metrics,
-                stalled=transport.get("stalled", False),
+                stalled=self._transport.get("stalled", False),
                 quiet=scope["path"].removeprefix(scope.get("root_path", "")) in UNGUARDED,
             )
 
     async def _send_response(self, send: Any, response: Any) -> None:
         if isinstance(response, _Deferred):
-            await response.run(Responder(send, encode_headers(response.headers), self._log))
+            send_now, headers = self._transport.get("send_now"), encode_headers(response.headers)
+            await response.run(Responder(send, send_now, headers, self._log))
         else:
             self._log.status, self._log.answered = response.status_code, True
             await super()._send_response(send, response)

@@ -31,9 +31,14 @@ class Responder:
     """Sends one request's status line, headers and body."""
 
     def __init__(
-        self, send: Callable[[Any], Awaitable[None]], headers: Headers, log: RequestLog
+        self,
+        send: Callable[[Any], Awaitable[None]],
+        send_now: Callable[[bytes], bool] | None,
+        headers: Headers,
+        log: RequestLog,
     ) -> None:
         self._send = send
+        self.send_now = send_now  # only our own transport has it
         self._headers = headers
         self._log = log
 
@@ -79,11 +84,14 @@ class EventStream:
         self._beating = trio.CancelScope()
 
     def put(self, frames: LazyText, held: int = 0) -> None:
-        if frames and not self._closed:
+        if not frames or self._closed:
+            return
+        self._last_put = trio.current_time()
+        # A parked writer has sent all before this. Waking it would double a chunk's cost.
+        send_now = self._responder.send_now if self._writer else None
+        if not (send_now and isinstance(frames, str) and send_now(frames.encode())):
             self._waiting.put(frames, held)
-            self._last_put = trio.current_time()
-            if self._writer:
-                self._writer.unpark_all()
+            self._writer.unpark_all()
 
     def check_backlog(self) -> None:
         if self._waiting.held > MAX_BACKLOG_BYTES:
@@ -93,6 +101,7 @@ class EventStream:
     def close(self, frames: LazyText) -> None:
         self.put(frames)
         self._closed = True
+        self._writer.unpark_all()
         self._beating.cancel()
 
     async def write(self) -> None:

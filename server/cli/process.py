@@ -16,7 +16,7 @@ from triolet.server.common.errors import EngineError
 
 logger = logging.getLogger("triolet.cli")
 
-YOUNG_OBJECTS = 20_000  # more than a step of a large batch makes, so most die before a collection
+YOUNG_OBJECTS = 100_000  # more than hundreds of requests hold, so most die before a collection
 SWITCH_INTERVAL = 0.001
 LAST_WORDS = 2.0  # seconds that an exit waits for its output to be read
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import attrs
 
-from triolet.model.runtime.interface import Sampled
+from triolet.model.runtime.interface import Score
 
 
 @attrs.frozen
@@ -31,9 +31,8 @@ class PackedLogprobs(Sequence[Logprob]):
         self._width = 1  # a token and its alternatives
         self._tokens, self._values = array("i"), array("f")
 
-    def extend(self, rows: Iterable[Sampled]) -> None:
+    def extend(self, rows: Iterable[Score]) -> None:
         for token, logprob, top in rows:
-            assert logprob is not None
             tokens, values = zip((token, logprob), *top, strict=True)
             self._tokens.extend(tokens)
             self._values.extend(values)

@@ -22,7 +22,7 @@ class Threads:
 
     def __init__(self) -> None:
         # Apart, so that an ordinary request never waits behind large ones.
-        self._ordinary = trio.CapacityLimiter(4)
+        self._ordinary = trio.CapacityLimiter(8)
         self._large = trio.CapacityLimiter(2)
 
     async def run(self, work: Callable[[], T], *, large: bool = False) -> T:

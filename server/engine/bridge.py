@@ -230,17 +230,19 @@ class Bridge:
             self._end_lease(sequence_id)
         self._clock.after_step(update.statistics.running)
 
-    def _hand_out(self, progress: Progress, sampled: Sequence[Sampled]) -> None:
+    def _hand_out(self, progress: Progress, sampled: Sampled) -> None:
         """A first token and an ending never wait for the clock."""
-        leases, held = self._leases, self._clock.held
+        leases, held, (tokens, scores) = self._leases, self._clock.held, sampled
         for sequence_id, first, draw, end, cached_tokens, ending in zip(*progress, strict=True):
             if (lease := leases.get(sequence_id)) is None:
                 continue
-            lease.tokens += sampled[draw:end]
+            lease.tokens += tokens[draw:end]
+            if scores:
+                lease.prompt_scores += filter(None, map(scores.get, range(first, draw)))
+                lease.scores += filter(None, map(scores.get, range(draw, end)))
             if ending is None and lease.has_reported_a_token:
                 held[sequence_id] = lease
                 continue
-            lease.prompt_scores += sampled[first:draw]
             lease.cached_tokens = cached_tokens
             self._report(lease, ending, GenerationError(NOT_FINITE) if ending == "error" else None)
             if ending is not None:

@@ -52,6 +52,8 @@ class FlushClock:
         if self._latest_turn + turns * self._turn_seconds <= now:
             self._latest_turn = now  # unused turns are not saved up
         else:
+            # A loop that is late skips turns, or chunks would crowd out new requests.
+            self._latest_turn = max(self._latest_turn, now - TICK_SECONDS)
             turns = int((now - self._latest_turn) / self._turn_seconds)
             self._latest_turn = min(now, self._latest_turn + turns * self._turn_seconds)
         for sequence_id in list(islice(self.held, turns)):

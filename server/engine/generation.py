@@ -67,7 +67,7 @@ class Generation:
                 self._failure = report.error  # raised once the tokens before it have been read
                 break
             cached_tokens, finish_reason = report.cached_tokens, report.ending
-            if self._builder.add(report.tokens, report.prompt_scores):
+            if self._builder.add(report.tokens, report.scores, report.prompt_scores):
                 # Whatever the device has produced since the stop string is no part of the reply.
                 finish_reason = "stop"
                 self._bridge.release(self._lease)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import trio
 
-from triolet.model.runtime.interface import Sampled
+from triolet.model.runtime.interface import Score
 from triolet.scheduler.batch import Ending
 from triolet.server.common.errors import GenerationError
 from triolet.server.engine.messages import MaskRequest
@@ -16,8 +16,9 @@ from triolet.server.engine.messages import MaskRequest
 class Report(NamedTuple):
     """A sequence's news since its last report. With an ending, it is already released."""
 
-    tokens: Sequence[Sampled]
-    prompt_scores: Sequence[Sampled]
+    tokens: Sequence[int]
+    scores: Sequence[Score]  # of those, if the request asked for logprobs
+    prompt_scores: Sequence[Score]
     cached_tokens: int
     ending: Ending | None
     error: GenerationError | None
@@ -43,8 +44,9 @@ class Lease:
         self.submitted_at = time.monotonic()
         self.started_at: float | None = None
         # What its next report will have.
-        self.tokens: list[Sampled] = []
-        self.prompt_scores: list[Sampled] = []
+        self.tokens: list[int] = []
+        self.scores: list[Score] = []
+        self.prompt_scores: list[Score] = []
         self.cached_tokens = 0
         self.has_reported_a_token = False
 
@@ -59,10 +61,10 @@ class Lease:
         return self._channel
 
     def take_report(self, ending: Ending | None, error: GenerationError | None) -> Report:
-        report = Report(self.tokens, self.prompt_scores, self.cached_tokens, ending, error)
+        news = self.tokens, self.scores, self.prompt_scores, self.cached_tokens
         self.has_reported_a_token |= bool(self.tokens)
-        self.tokens, self.prompt_scores = [], []
-        return report
+        self.tokens, self.scores, self.prompt_scores = [], [], []
+        return Report(*news, ending, error)
 
     def stop_reading(self) -> None:
         if self._channel is not None:

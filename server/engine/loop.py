@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from itertools import accumulate
 from queue import Empty, SimpleQueue
@@ -42,7 +42,7 @@ ABANDONED = SamplerSettings()  # for the rows of a sequence that has left since 
 @attrs.frozen
 class _Launched:
     batch: Batch
-    results: Callable[[], Sequence[Sampled]]
+    results: Callable[[], Sampled]
 
 
 class StepLoop:
@@ -59,7 +59,7 @@ class StepLoop:
         self._settings: dict[int, SamplerSettings] = {}
         self._masked: dict[int, MaskState] = {}
         self._scoring: set[int] = set()  # sequences whose prompt is scored
-        self._committed: tuple[Progress, Sequence[Sampled]] | None = None
+        self._committed: tuple[Progress, Sampled] | None = None
         self._failures: list[tuple[int, GenerationError]] = []
         self._released: list[int] = []
         self._in_flight: _Launched | None = None
@@ -72,12 +72,8 @@ class StepLoop:
         while self._take_commands(wait=resting):
             batch = scheduler.schedule(capacity.max_num_batched_tokens, self._pacer.budget)
             resting = not batch and self._in_flight is None and scheduler.is_stalled
-            # Before the step and before any sleep, so that no acknowledgement waits for either.
-            self._send_update(batch.started, self._mask_requests(batch), resting)
-            began = time.perf_counter()
             try:
-                if batch:
-                    self._runner.forward(batch)
+                began = self._launch(batch, resting)
                 # Between the two halves of the next step: a grammar's mask needs this token.
                 self._commit()
                 self._collect_masks(batch)
@@ -89,6 +85,25 @@ class StepLoop:
             if self._in_flight is not None and not capacity.overlaps:
                 self._commit()
                 self._pacer.observe(batch.cost, time.perf_counter() - began)
+
+    def _launch(self, batch: Batch, resting: bool) -> float:
+        """Send the turn's update, and start the forward pass. Returns when that began."""
+        requests = self._mask_requests(batch)
+        # No acknowledgement waits for a step or a sleep. Plain tokens follow a launch that does
+        # not block, so that Trio writes them while this thread waits for the device, and the two
+        # do not compete for the GIL.
+        is_urgent = self._released or self._failures or requests
+        launches_first = bool(batch) and self._runner.capacity.overlaps and not is_urgent
+        if not launches_first:
+            self._send_update(batch.started, requests, resting)
+        began = time.perf_counter()
+        try:
+            if batch:
+                self._runner.forward(batch)
+        finally:
+            if launches_first:
+                self._send_update(batch.started, ())
+        return began
 
     def _take_commands(self, wait: bool) -> bool:
         # Only those already there: a flood of commands must not keep the next step from running.
@@ -143,7 +158,7 @@ class StepLoop:
                 statistics.running,
                 statistics.waiting,
             )
-        committed, self._committed = self._committed or (Progress(), ()), None
+        committed, self._committed = self._committed or (Progress(), Sampled()), None
         failures, self._failures = tuple(self._failures), []
         released, self._released = tuple(self._released), []
         self._publish(
@@ -206,7 +221,7 @@ class StepLoop:
         if launched is None:
             return
         sampled = launched.results()
-        progress = self._scheduler.commit(launched.batch, [row.token for row in sampled])
+        progress = self._scheduler.commit(launched.batch, sampled.tokens)
         self._committed = progress, sampled
         for sequence_id, ending in zip(progress.sequence_ids, progress.endings, strict=True):
             if ending is not None:

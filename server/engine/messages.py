@@ -66,7 +66,7 @@ class Update:
 
     statistics: Statistics
     progress: Progress  # of the step that was committed
-    sampled: Sequence[Sampled]  # for each logit row of that step
+    sampled: Sampled  # by that step
     failures: tuple[tuple[int, GenerationError], ...] = ()
     started: tuple[int, ...] = ()
     released: tuple[int, ...] = ()

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 
 import attrs
 
-from triolet.model.runtime.interface import Sampled
+from triolet.model.runtime.interface import Score
 from triolet.scheduler.batch import Job
 from triolet.server.common.logprobs import Logprob, PackedLogprobs
 from triolet.server.common.output import Chunk, FinishReason, Usage
@@ -38,23 +38,30 @@ class ChunkBuilder:
         if reply_format.thinking or reply_format.calls:
             self._parser = ReplyParser(reply_format, sampling.structured_outputs is not None)
         self._prompt_scores = PackedLogprobs(vocabulary.piece) if job.score_prompt else None
-        self._tokens: list[Sampled] = []
+        self._tokens: list[int] = []
+        self._scores: list[Score] = []
         self._text = ""
         self._stop_token: int | None = None
         self._completion_tokens = self._reasoning_tokens = 0
 
-    def add(self, tokens: Iterable[Sampled], prompt_scores: Iterable[Sampled]) -> bool:
+    def add(
+        self, tokens: Sequence[int], scores: Iterable[Score], prompt_scores: Iterable[Score]
+    ) -> bool:
         """Whether a stop string has ended the reply. No token after it is taken."""
         sampling, detokenizer = self._sampling, self._detokenizer
         if self._prompt_scores is not None:
             self._prompt_scores.extend(prompt_scores)
-        for sampled in tokens:
-            self._tokens.append(sampled)
-            is_stop = sampled.token in self._job.stop_ids
-            if not is_stop or sampling.include_stop_str_in_output:
-                self._text += self._route(detokenizer.push(sampled.token))
-            if is_stop and sampled.token in sampling.stop_token_ids:
-                self._stop_token = sampled.token
+        self._scores += scores
+        # Only stop strings and the parser need to know where each token ends.
+        by_token = sampling.stop or self._parser is not None
+        runs: Iterable[Sequence[int]] = zip(tokens) if by_token or not tokens else [tokens]
+        for run in runs:
+            self._tokens += run
+            if run[-1] in self._job.stop_ids:  # nothing follows one
+                self._stop_token = run[-1] if run[-1] in sampling.stop_token_ids else None
+                run = run if sampling.include_stop_str_in_output else run[:-1]
+            if run:
+                self._text += self._route(detokenizer.push(*run))
             if detokenizer.stop_found is not None:
                 return True
         return False
@@ -68,9 +75,9 @@ class ChunkBuilder:
         counts = len(self._job.prompt), self._completion_tokens, cached_tokens
         chunk = Chunk(
             text=text if finish_reason is None else text + self._detokenizer.flush(),
-            token_ids=tuple([sampled.token for sampled in taken]),
+            token_ids=tuple(taken),
             usage=Usage(*counts, self._reasoning_tokens),
-            logprobs=() if self._sampling.logprobs is None else self._logprobs(taken),
+            logprobs=() if self._sampling.logprobs is None else self._take_logprobs(len(taken)),
             prompt_logprobs=self._take_prompt_scores(),
             finish_reason=finish_reason,
             stop_reason=self._detokenizer.stop_found or self._stop_token,
@@ -114,9 +121,10 @@ class ChunkBuilder:
         )
         return [first, *last]
 
-    def _logprobs(self, rows: list[Sampled]) -> Sequence[Logprob]:
+    def _take_logprobs(self, count: int) -> Sequence[Logprob]:
         logprobs = PackedLogprobs(self._vocabulary.piece)
-        logprobs.extend(rows)
+        logprobs.extend(self._scores[:count])  # the rest came after a stop string
+        self._scores.clear()
         return logprobs if self._packed else tuple(logprobs)
 
     def _take_prompt_scores(self) -> Sequence[Logprob]:

@@ -28,12 +28,11 @@ class Detokenizer:
         self._held = ""
         self._tokens = 0
 
-    def push(self, token: int) -> str:
-        """The text that this token makes certain."""
-        self._tokens += 1
-        if token in self._skipped and token not in self._kept:
-            return ""
-        text = self._decoder.decode(self._vocabulary.piece(token))
+    def push(self, *tokens: int) -> str:
+        """The text that these tokens make certain."""
+        self._tokens += len(tokens)
+        shown = [token for token in tokens if token not in self._skipped or token in self._kept]
+        text = self._decoder.decode(b"".join(map(self._vocabulary.piece, shown)))
         if not self._sampling.stop:
             return text
         text, searched = self._held + text, len(self._held)

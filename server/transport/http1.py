@@ -61,6 +61,13 @@ class Http1(H11Protocol):
         if self.stream is not None:
             await super().stream_send(event)
 
+    def send_now(self, handler: HTTPStream, data: bytes) -> bool:
+        is_open = handler is self.stream and self.connection.our_state is h11.SEND_BODY
+        if not is_open or self._link.full:
+            return False
+        self._link.write_through(self.connection.send(h11.Data(data)))
+        return True
+
     def _hold(self, data: bytes) -> None:
         # To stop reading would hide a disconnect. So too much input is dropped, and the
         # connection closed after this response: a client that pipelines must then retry.

@@ -217,6 +217,17 @@ class Http2(H2Protocol):
             stream.body_ended = True
             await self._advance(stream)
 
+    def send_now(self, handler: HTTPStream, data: bytes) -> bool:
+        stream = self._open.get(handler.stream_id)
+        if stream is None or stream.unsent or stream.body_ended or self._link.full:
+            return False
+        try:
+            self.connection.send_data(stream.id, data)
+        except ProtocolError:  # too large for the window or a frame, or the stream was reset
+            return False
+        self._link.write(self.connection.data_to_send())  # the streams share a system call
+        return True
+
     async def _advance(self, stream: _Stream) -> None:
         if stream.waiter is None and stream.id in self._open:
             await self._send_what_fits(stream)

@@ -92,6 +92,18 @@ class Link:
             self._outbox += data
             self._writer.unpark_all()
 
+    def write_through(self, data: bytes) -> None:
+        """As `write`, but the writer is not woken for what can go to the socket at once."""
+        if self._outbox or self.closing:
+            return self.write(data)
+        self._outbox += data
+        try:
+            self._write_at_once()
+        except OSError as error:
+            self._fail(error)
+        if self._outbox:
+            self._writer.unpark_all()
+
     async def wait_for_room(self) -> None:
         while self.full:
             await self._waiting_for_room.park()

@@ -2,7 +2,9 @@
 
 import logging
 import re
+import weakref
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import Any, cast
 
 import trio
@@ -12,7 +14,8 @@ from hypercorn.typing import AppWrapper, ASGIReceiveEvent, ASGISendEvent, Scope
 
 logger = logging.getLogger("triolet.transport")
 
-# Tells the application why it was cancelled: scope["extensions"][EXTENSION]["stalled"].
+# scope["extensions"][EXTENSION] has two entries. "stalled" tells the application why it was
+# cancelled. "send_now" takes more of a body if that needs no waiting, and says whether it did.
 EXTENSION = "triolet.transport"
 
 _MAX_UNREAD = 1024 * 1024
@@ -28,6 +31,12 @@ def served_path(method: bytes, target: bytes) -> bytes | None:
 
 def mark_stalled(stream: HTTPStream) -> None:
     stream.scope["extensions"][EXTENSION]["stalled"] = True
+
+
+def _send_now(reference: "weakref.ref[Any]", data: bytes) -> bool:
+    if (stream := reference()) is None or stream.closed:
+        return False
+    return bool(stream.send.__self__.send_now(stream, data))
 
 
 class Requests:
@@ -46,8 +55,10 @@ class Requests:
         self, app: AppWrapper, config: Config, scope: Scope, send: Any
     ) -> Callable[[ASGIReceiveEvent], Awaitable[None]]:
         # Hypercorn's own extensions (push, trailers, early hints) are not carried.
-        cast(Any, scope)["extensions"] = {EXTENSION: {"stalled": False}}
-        call = _AsgiCall(send.__self__, self._count_unread)
+        call = _AsgiCall(stream := send.__self__, self._count_unread)
+        # Weakly, since the stream holds the scope: a cycle would keep the request in memory.
+        own = {"stalled": False, "send_now": partial(_send_now, weakref.ref(stream))}
+        cast(Any, scope)["extensions"] = {EXTENSION: own}
         self._nursery.start_soon(call.run, app)
         return call.put
 

@@ -1,9 +1,10 @@
 """How busy the host keeps a simulated H100, and what the host can do if the model costs nothing.
 
-python -m tests.measure.simulated_gpu [SECONDS ROUNDS]
+python -m tests.measure.simulated_gpu [busy|free]
 
 The real server, runner and Triton launches, with SmolLM2's tokenizer. 256 clients in another
-process send 30 to 430 tokens and ask for 20 to 380.
+process send 30 to 430 tokens and ask for 20 to 380. Of the free model they ask for 600 to 1,000,
+so that the cost of a token is not hidden by that of a request.
 """
 
 import itertools
@@ -22,7 +23,8 @@ from tests.support.simulated_gpu import OPTIONS, SimulatedGpu, save_config
 from triolet.server.cli.process import tune_interpreter
 
 CLIENTS, WARM_UP = 256, 4
-SECONDS, ROUNDS = map(int, sys.argv[1:] or (8, 3))
+SECONDS, ROUNDS = 6, 3
+PARTS = sys.argv[1:] or ["busy", "free"]
 PENALTIES = {"repetition_penalty": 1.1, "frequency_penalty": 0.5}
 SAMPLED = {"temperature": 0.8, "top_p": 0.9} | PENALTIES
 FREE_MODEL = {"plain": (False, {}), "streamed": (True, {}), "penalised": (False, PENALTIES)}
@@ -30,9 +32,9 @@ FREE_MODEL = {"plain": (False, {}), "streamed": (True, {}), "penalised": (False,
 _seeds = itertools.count()
 
 
-async def run_load(url, seconds, stream, fields):
+async def run_load(url, seconds, stream, fields, output):
     flags = {"clients": CLIENTS, "seconds": seconds, "warm-up": WARM_UP, "vocab-size": 49152}
-    flags |= {"fields": json.dumps(fields), "seed": next(_seeds)}
+    flags |= {"output": output, "fields": json.dumps(fields), "seed": next(_seeds)}
     command = [sys.executable, "-m", "tests.support.load", url]
     command += ["--stream" if stream else "--no-stream", *(f"--{k}={v}" for k, v in flags.items())]
     return json.loads((await trio.run_process(command, capture_stdout=True)).stdout)
@@ -40,7 +42,7 @@ async def run_load(url, seconds, stream, fields):
 
 async def busy_share(gpu, url, seconds):
     gpu.takes_time = True
-    load = await run_load(url, seconds, True, SAMPLED)
+    load = await run_load(url, seconds, True, SAMPLED, "20-380")
     steps = [step for step in gpu.steps if load["window"][0] < step.launched_at < load["window"][1]]
     _, *columns = zip(*steps, strict=True)
     device, unpadded, sequences, mixed, host = map(statistics.mean, columns)
@@ -57,7 +59,8 @@ async def busy_share(gpu, url, seconds):
 async def free_model(gpu, url, seconds):
     gpu.takes_time, rates = False, {name: [] for name in FREE_MODEL}
     for _, (name, asked) in itertools.product(range(ROUNDS), FREE_MODEL.items()):
-        rates[name].append((await run_load(url, seconds, *asked))["tokens_per_second"])
+        load = await run_load(url, seconds, *asked, "600-1000")
+        rates[name].append(load["tokens_per_second"])
     for name, own in rates.items():
         ratio = statistics.median(own) / statistics.median(rates["plain"])
         figures = ", ".join(f"{rate:.0f}" for rate in own)
@@ -75,9 +78,10 @@ async def main(folder, seconds):
         address = await nursery.start(
             lambda task_status: triolet.serve(engine, port=0, task_status=task_status)
         )
-        for _ in range(ROUNDS):
+        for _ in range(ROUNDS if "busy" in PARTS else 0):
             await busy_share(gpu, address.url, 2 * seconds)
-        await free_model(gpu, address.url, seconds)
+        if "free" in PARTS:
+            await free_model(gpu, address.url, seconds)
         nursery.cancel_scope.cancel()
 
 

@@ -19,7 +19,8 @@ TEXT = (
 async def test_it_matches_transformers_across_block_and_chunk_boundaries(options):
     tokens = AutoTokenizer.from_pretrained(REAL_MODEL).encode(TEXT)
     prompts = [tokens[:length] for length in (1, 15, 16, 17, 47, len(tokens))]
-    async with triolet.open_engine(REAL_MODEL, max_num_batched_tokens=23, **options) as engine:
+    sizes = {"max_num_batched_tokens": 23, "kv_cache_tokens": 8192}
+    async with triolet.open_engine(REAL_MODEL, **sizes | options) as engine:
         worst = await assert_matches_reference(engine, load_reference(REAL_MODEL), prompts, 20)
     print(f"largest difference in a logprob: {worst:.5f}")
 

@@ -73,7 +73,9 @@ async def test_ranks_match_transformers_with_the_same_bits_in_any_batch(
 @pytest.mark.real_model
 async def test_two_ranks_on_a_real_model_whose_heads_they_share_unevenly():
     tokens = AutoTokenizer.from_pretrained(REAL_MODEL).encode("Two keepers share one light. " * 3)
-    async with triolet.open_engine(REAL_MODEL, tensor_parallel_size=2) as engine:
+    async with triolet.open_engine(
+        REAL_MODEL, tensor_parallel_size=2, kv_cache_tokens=8192
+    ) as engine:
         await assert_matches_reference(engine, load_reference(REAL_MODEL), [tokens, tokens[:2]])
 
 

@@ -11,7 +11,7 @@ import trio
 
 from tests.support.tokenizer import EOS, VOCAB_SIZE, byte_tokenizer
 from triolet.model.checkpoint.generation_config import GenerationDefaults
-from triolet.model.runtime.interface import Capacity, Sampled
+from triolet.model.runtime.interface import Capacity, Sampled, Score
 from triolet.scheduler.batch import FAILED, PLACEHOLDER, Limits
 from triolet.server.engine.core import open_core
 from triolet.server.engine.engine import Engine
@@ -105,11 +105,12 @@ class FakeRunner:
                 self._sample(context, settings, draws.scored.get(row), draws.masks.get(row))
             )
             self._latest[sequence_id] = max(results[-1].token, 0)
-        return lambda: results
+        scores = {row: each for row, each in enumerate(results) if each.logprob is not None}
+        return lambda: Sampled([each.token for each in results], scores)
 
     def _sample(self, context, settings, scored, mask):
         if settings is ABANDONED:
-            return Sampled(0)
+            return Score(0, None, ())
         split = settings.prompt_length
         assert (scored is not None) == (len(context) < split), "a row is taken for another"
         if scored is not None:
@@ -123,10 +124,10 @@ class FakeRunner:
             if mask is not None and token != FAILED:
                 token = self._allowed(token, mask)
         if wanted is None or token == FAILED:
-            return Sampled(token)
+            return Score(token, None, ())
         size = self.capacity.vocab_size
         top = tuple(((token + rank) % size, -0.5 - rank) for rank in range(wanted))
-        return Sampled(token, -0.5, top)
+        return Score(token, -0.5, top)
 
     def _allowed(self, token, mask):
         """The token if the mask allows it, or else the next one that it does."""

@@ -6,7 +6,15 @@ import torch
 from tests.support.kernel_cases import plan_of
 from triolet.kernels.gpu.backend import TritonKernels
 from triolet.kernels.gpu.card import Card
-from triolet.kernels.interface import Attention, BatchLayout, History, Norm, Quantized, Routing, Samples
+from triolet.kernels.interface import (
+    Attention,
+    BatchLayout,
+    History,
+    Norm,
+    Quantized,
+    Routing,
+    Samples,
+)
 
 META = torch.device("meta")
 PROCESSORS = {80: 108, 89: 142, 90: 132}  # A100, L40S and H100

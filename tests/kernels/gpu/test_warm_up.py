@@ -23,7 +23,13 @@ def test_nothing_is_compiled_or_captured_after_warm_up_and_a_step_has_few_launch
 ):
     (tmp_path / "config.json").write_text(json.dumps(NARROW | EXPERTS | {"vocab_size": 320}))
     options = {"max_num_batched_tokens": 3000, "max_num_seqs": 100} | options
-    command = [sys.executable, "-m", "tests.kernels.gpu.random_steps", tmp_path, json.dumps(options)]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.kernels.gpu.random_steps",
+        tmp_path,
+        json.dumps(options),
+    ]
     environment = os.environ | {"TRITON_INTERPRET": "0"}
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -157,7 +157,7 @@ async def test_a_changing_billing_header_does_not_spoil_the_prefix_cache():
 @pytest.mark.real_model
 async def test_a_real_model_answers_calls_and_fills_a_schema():
     async with (
-        triolet.open_engine(REAL_MODEL) as engine,
+        triolet.open_engine(REAL_MODEL, kv_cache_tokens=16384) as engine,
         open_server(engine) as server,
         openai_client(server.address) as client,
     ):
