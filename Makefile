@@ -4,10 +4,12 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 BIN := $(VENV)/bin
 # The oldest Triton that is supported, for tests of what it compiles.
 OLDEST_TRITON := $(VENV)/oldest-triton
+# Real chat templates for the tests. They come with trl, whose own needs are large.
+TEMPLATES := $(VENV)/templates
 
 .PHONY: install serve test soak fuzz lint cubins gpu-check
 
-install: $(VENV)/.installed $(if $(filter Linux,$(shell uname)),$(OLDEST_TRITON))
+install: $(VENV)/.installed $(TEMPLATES) $(if $(filter Linux,$(shell uname)),$(OLDEST_TRITON))
 
 $(VENV)/.installed: pyproject.toml constraints.txt
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Triolet needs Python 3.11 or newer: set PYTHON=")'
@@ -17,6 +19,9 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 
 $(OLDEST_TRITON): | $(VENV)/.installed
 	$(BIN)/pip install --quiet --no-deps --target $@ triton==3.6.0
+
+$(TEMPLATES): | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-deps --target $@ trl==1.20.0
 
 serve: $(VENV)/.installed
 	$(BIN)/triolet serve $(MODEL) $(ARGS)

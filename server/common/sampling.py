@@ -188,6 +188,7 @@ class Sampling:
     structured_outputs: Mapping[str, Any] | None = attrs.field(
         default=None, converter=_structured_outputs, hash=False
     )
+    thinking_token_budget: int | None = _integer(None, 0)  # then the reasoning is closed
     priority: int = _integer(0, INT64_MIN)  # lower goes first, and preempts
     cache_salt: str | None = _text(MAX_SALT_LENGTH)
 

@@ -11,7 +11,8 @@ from triolet.model.runtime.interface import Runner
 from triolet.server.common.errors import RequestError
 from triolet.server.common.sampling import Sampling
 from triolet.server.engine.options import EngineOptions
-from triolet.server.text.prompts import PromptEncoder, load_tokenizer
+from triolet.server.text.prompts import PromptEncoder
+from triolet.server.text.tokenizer_files import load_tokenizer
 
 
 def read_model(
@@ -31,4 +32,5 @@ def read_model(
         Sampling(**defaults.sampling)
     except RequestError as error:
         raise LoadError(f"in the generation config of {folder}, {error}") from None
-    return folder, partial(open_runner, checkpoint, options), PromptEncoder(tokenizer), defaults
+    encoder = PromptEncoder(tokenizer, options.tool_call_parser, options.reasoning_parser)
+    return folder, partial(open_runner, checkpoint, options), encoder, defaults

@@ -12,6 +12,12 @@ class EngineOptions(ModelOptions):
     chat_template: str | None = option(
         None, "A Jinja chat template, or a file that holds one, in place of the model's."
     )
+    tool_call_parser: str = option(
+        "auto", "How the model writes tool calls. Default: as its template does."
+    )
+    reasoning_parser: str = option(
+        "auto", "How the model marks reasoning. Default: as its template does."
+    )
     max_queued_requests: int = option(
         4096, "Sequences that may wait beyond --max-num-seqs before more are refused.", integer(0)
     )

@@ -52,11 +52,11 @@ class Request:
     n: int
     reply_format: ReplyFormat
     grammar: str | None = None  # known to compile
+    relaxed: tuple[str, ...] = ()  # the keywords of its schemas that the grammar does not enforce
 
     @property
     def needs_grammar(self) -> bool:
-        calls = self.reply_format.calls
-        return self.sampling.structured_outputs is not None or bool(calls and calls.enforced)
+        return self.sampling.structured_outputs is not None or self.reply_format.is_enforced
 
 
 def build_request(
@@ -88,6 +88,7 @@ def build_request(
         settings += [attrs.evolve(own, key=_key(sampling.seed, choice)) for choice in range(n)]
     if sampling.logit_bias:  # the settings hold it in a tenth of the memory
         sampling = attrs.evolve(sampling, logit_bias=None)
+    reply_format = reply_format.with_budget(sampling.thinking_token_budget)
     request = Request(tuple(jobs), tuple(settings), sampling, n, reply_format)
     if sampling.min_tokens and request.needs_grammar:
         cause = "min_tokens cannot be combined with a grammar, which decides where the reply ends."

@@ -1,12 +1,10 @@
 """Turns a prompt into token ids. Its work grows with the input, so it runs off the event loop."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
-from triolet.model.errors import LoadError, one_line
 from triolet.server.common.errors import RequestError, invalid
 from triolet.server.common.sampling import check_unicode, is_integer
 from triolet.server.common.threads import check_cancelled
@@ -48,48 +46,21 @@ def too_long(max_model_len: int, size: str, param: str) -> RequestError:
     )
 
 
-def load_tokenizer(folder: Path, chat_template: str | None) -> "PreTrainedTokenizerFast":
-    from jinja2 import TemplateSyntaxError
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, mistral_format=False
-        )
-        tokenizer.backend_tokenizer.no_truncation()
-        tokenizer.backend_tokenizer.no_padding()
-    except Exception as error:
-        raise LoadError(f"cannot read the tokenizer in {folder}: {one_line(error)}") from error
-    if chat_template is not None:
-        tokenizer.chat_template = _read_template(chat_template)
-        try:
-            tokenizer.apply_chat_template([{"role": "user", "content": ""}], tokenize=False)
-        except Exception as error:  # anything else may be its opinion of this one message
-            if isinstance(error, TemplateSyntaxError):
-                cause = f"--chat-template is not valid Jinja: line {error.lineno}: {error.message}"
-                raise LoadError(cause) from error
-    return tokenizer  # type: ignore[no-any-return]
-
-
-def _read_template(given: str) -> str:
-    if "{{" in given or "{%" in given:
-        return given
-    try:
-        return Path(given).read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise LoadError(f"--chat-template is neither Jinja nor a readable file: {error}") from error
-
-
 class PromptEncoder:
     """The model's tokenizer and chat template, behind checks on a prompt's size."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast | None") -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerFast | None",
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+    ) -> None:
         self.backend = None if tokenizer is None else tokenizer.backend_tokenizer
         self.vocabulary = Vocabulary(self.backend)
         self._longest_token = 0 if tokenizer is None else max(map(len, tokenizer.get_vocab()))
         self._template = None
         if tokenizer is not None and tokenizer.chat_template:
-            self._template = ChatTemplate(tokenizer)
+            self._template = ChatTemplate(tokenizer, tool_call_parser, reasoning_parser)
 
     def encode(self, prompt: Prompt, vocab_size: int, max_model_len: int) -> TokenizedPrompt:
         """At least one id and at most `max_model_len`, all inside the vocabulary."""

@@ -44,6 +44,7 @@ class Thinking:
     opener: str
     closer: str
     begun: bool  # the prompt ends inside the block; otherwise the model may open it
+    budget: int | None = None  # of tokens
 
 
 @attrs.frozen
@@ -52,6 +53,16 @@ class ReplyFormat:
 
     thinking: Thinking | None = None
     calls: AllowedCalls | None = None
+
+    @property
+    def is_enforced(self) -> bool:
+        """By a grammar."""
+        return bool(self.calls and self.calls.enforced)
+
+    def with_budget(self, tokens: int | None) -> "ReplyFormat":
+        if self.thinking is None or tokens is None:
+            return self
+        return attrs.evolve(self, thinking=attrs.evolve(self.thinking, budget=tokens))
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -65,7 +76,12 @@ PLAIN = ReplyFormat()
 class ChatTemplate:
     """A model's Jinja template, and what probing it has shown about tools and reasoning."""
 
-    def __init__(self, tokenizer: "PreTrainedTokenizerFast") -> None:
+    def __init__(
+        self,
+        tokenizer: "PreTrainedTokenizerFast",
+        tool_call_parser: str = "auto",
+        reasoning_parser: str = "auto",
+    ) -> None:
         self._tokenizer = tokenizer
         given = tokenizer.chat_template
         source = "\n".join(given.values()) if isinstance(given, Mapping) else str(given)

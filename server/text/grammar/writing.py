@@ -5,41 +5,13 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from triolet.server.common.json_limits import MAX_GRAMMAR_CHARACTERS
+from triolet.server.text.grammar.parts import answer_part, literal, schema_part
 from triolet.server.text.grammar.process import GrammarRefused
 from triolet.server.text.template import PLAIN, ReplyFormat, Thinking
 from triolet.server.text.tools import AllowedCalls, Tool
 
-# Enough for indented JSON. Left unbounded, a small model can write spaces until it is cut off.
-WHITESPACE = r" |\n[ \t]{0,16}"
-
 _ANY = "/(?s:.*)/"
 _SOME = "/(?s:.+)/"
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
-
-
-def _schema(text: str, lenient: bool = False) -> dict[str, Any]:
-    schema = json.loads(text)
-    if not isinstance(schema, dict):
-        schema = {"allOf": [schema]}
-    options = {"whitespace_pattern": WHITESPACE, "lenient": lenient, "coerce_one_of": lenient}
-    return {"json_schema": schema | {"x-guidance": options}}
-
-
-def _answer(structure: Mapping[str, Any]) -> dict[str, Any]:
-    """What is left to convert to Lark is converted in the grammar's own process."""
-    match structure:
-        case {"json": schema}:
-            return _schema(schema)
-        case {"regex": pattern}:
-            return {"regex": pattern}
-        case {"choice": choices}:
-            return {"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, choices))}"}
-        case {"grammar": text}:
-            return {"lark_or_gbnf": text}
-    return _schema('{"type": "object"}')
 
 
 class _Writer:
@@ -57,7 +29,7 @@ class _Writer:
         return f"@{self.parts[-1]['name']}"
 
     def _marker(self, text: str) -> str:
-        return _literal(text) if (token := self._token_of(text)) is None else f"<[{token}]>"
+        return literal(text) if (token := self._token_of(text)) is None else f"<[{token}]>"
 
     def _terminal(self, expression: str) -> str:
         self.rules.append(f"{(name := f'TEXT{len(self.rules)}')}: {expression}")
@@ -65,13 +37,13 @@ class _Writer:
 
     def _without(self, marker: str, also: str = "") -> str:
         # The parser reads text, so a marker that is spelled out must count here as well.
-        return self._terminal(f"{_SOME} & ~({_ANY} {_literal(marker)} {_ANY}){also}")
+        return self._terminal(f"{_SOME} & ~({_ANY} {literal(marker)} {_ANY}){also}")
 
     def _through(self, marker: str, before: str = "", also: str = "") -> str:
         """Any text, up to and including the first marker."""
         if self._token_of(marker) is not None:
             return f"{before} {self._without(marker, also)}? {self._marker(marker)}"
-        text = self._terminal(f"({before} {_ANY} {_literal(marker)}){also}")
+        text = self._terminal(f"({before} {_ANY} {literal(marker)}){also}")
         self.rules.append(f"{(name := f'through{len(self.rules)}')}[lazy]: {text}")
         return name
 
@@ -102,9 +74,9 @@ class _Writer:
             return f"({answer} | {opener} {rest})"
         also = ""
         if (thinking := self._reply_format.thinking) is not None and not thinking.begun:
-            also = f" & ~(/\\s*/ {_literal(thinking.opener)} {_ANY})"
+            also = f" & ~(/\\s*/ {literal(thinking.opener)} {_ANY})"
         if format.bare:
-            start = f'/\\s*/ ("{{" | {_literal(format.opener)})'
+            start = f'/\\s*/ ("{{" | {literal(format.opener)})'
             return f"({self._terminal(f'{_SOME} & ~({start} {_ANY}){also}')}? | {opener} {rest})"
         text, lead = self._without(format.opener, also), self._through(format.opener, also=also)
         return f"({text}? | {lead} {rest})"
@@ -114,11 +86,11 @@ class _Writer:
         schema = tool.schema if tool.strict or calls.required else '{"type": "object"}'
         self._size += len(schema)
         _check_size(self._size)
-        arguments = self.part(_schema(schema, lenient=not tool.strict))
+        arguments = self.part(schema_part(schema, lenient=not tool.strict))
         if format.after_name is not None:
             call_id, before = map(self._marker, format.after_name)
-            return f"{_literal(tool.name)} ({call_id} /[A-Za-z0-9]{{9}}/)? {before} {arguments}"
-        head = _literal(f'{{"name": "{tool.name}", "{format.arguments_key}": ')
+            return f"{literal(tool.name)} ({call_id} /[A-Za-z0-9]{{9}}/)? {before} {arguments}"
+        head = literal(f'{{"name": "{tool.name}", "{format.arguments_key}": ')
         call_id = '/, "id": "[A-Za-z0-9]{9}"/?' if format.listed else ""
         return f'{head} {arguments} {call_id} "}}"'
 
@@ -130,10 +102,10 @@ def write_grammar(
 ) -> str:
     """A JSON array of llguidance's grammars, of which the first is the whole reply's."""
     if structure is not None and reply_format == PLAIN:
-        parts = [_answer(structure)]
+        parts = [answer_part(structure)]
     else:
         writer = _Writer(reply_format, token_of)
-        body = None if structure is None else writer.part(_answer(structure))
+        body = None if structure is None else writer.part(answer_part(structure))
         if reply_format.calls is not None:
             body = writer.calls(reply_format.calls, body)
         thought = "" if reply_format.thinking is None else writer.thought(reply_format.thinking)
