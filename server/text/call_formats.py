@@ -14,7 +14,6 @@ class CallFormat:
     bare: bool = False  # the opener is optional, so a call can only be the whole reply
     listed: bool = False  # one opener, and then a JSON array of calls
     after_name: tuple[str, str] | None = None  # no object: the name, then an id and the arguments
-    short_ids: bool = False  # the template wants ids of nine letters and digits
 
     @property
     def markers(self) -> tuple[str, ...]:
@@ -31,13 +30,11 @@ MISTRAL_LIST = CallFormat(
     sample=r'\[TOOL_CALLS\]\s*\[\{"name": ?"probe"',
     opener="[TOOL_CALLS]",
     listed=True,
-    short_ids=True,
 )
 MISTRAL_NAMED = CallFormat(
     sample=r"\[TOOL_CALLS\]probe(\[CALL_ID\]\w+)?\[ARGS\]",
     opener="[TOOL_CALLS]",
     after_name=("[CALL_ID]", "[ARGS]"),
-    short_ids=True,
 )
 LLAMA = CallFormat(
     sample=r'\{"name": ?"probe", ?"parameters": ?\{"key": ?"value"',

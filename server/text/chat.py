@@ -1,5 +1,6 @@
 """`Chat`: a conversation as a prompt, and the one place where its messages are normalised."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -27,8 +28,27 @@ class Chat:
     chat_template_kwargs: Mapping[str, Any] = attrs.field(factory=dict, kw_only=True)
 
 
-def normalise(message: object, param: str, reader: JsonReader) -> dict[str, Any]:
+def placeholder(kind: object) -> str:
+    """For a part that a text model cannot take, anywhere but in the user's latest message.
+
+    A client sends its history again with every request, so refusing it would end the conversation.
+    """
+    name = kind if isinstance(kind, str) and re.fullmatch(r"\w{1,40}", kind) else "attachment"
+    return f"[{name} omitted: this model reads only text]"
+
+
+def normalise(messages: Sequence[object]) -> list[dict[str, Any]]:
     """The form that templates expect: text content, no nulls, and arguments as objects."""
+    roles = [each.get("role") if isinstance(each, Mapping) else None for each in messages]
+    turns = (at for at, role in enumerate(roles) if role in ("user", "assistant", "tool"))
+    latest, reader = max(turns, default=-1), JsonReader()
+    return [
+        _message(each, f"messages[{at}]", reader, is_new=at == latest and roles[at] == "user")
+        for at, each in enumerate(messages)
+    ]
+
+
+def _message(message: object, param: str, reader: JsonReader, is_new: bool) -> dict[str, Any]:
     check_cancelled()
     if not isinstance(message, Mapping):
         raise invalid(param, "must be an object")
@@ -36,7 +56,7 @@ def normalise(message: object, param: str, reader: JsonReader) -> dict[str, Any]
     if role not in ROLES:
         raise invalid(f"{param}.role", f"must be one of {', '.join(ROLES)}")
     if isinstance(content, list | tuple):
-        content = "\n".join(_text_of(part, f"{param}.content") for part in content)
+        content = "\n".join(_text_of(part, f"{param}.content", is_new) for part in content)
     elif content is None and role == "assistant":
         content = message.get("refusal") or ""
     if not isinstance(content, str):
@@ -60,13 +80,15 @@ def normalise(message: object, param: str, reader: JsonReader) -> dict[str, Any]
     return normal
 
 
-def _text_of(part: object, param: str) -> str:
+def _text_of(part: object, param: str, is_new: bool) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, Mapping) and (kind := part.get("type")) in ("text", "refusal"):
         if isinstance(text := part.get(kind), str):
             return text
         raise invalid(param, "has a text part with no text")
+    if isinstance(part, Mapping) and not is_new:
+        return placeholder(part.get("type"))
     raise invalid(param, "may hold only text parts: this server reads no images or other media")
 
 

@@ -1,20 +1,21 @@
 """Renders a chat with the model's template, and learns from it what a reply can hold."""
 
-import hashlib
 import inspect
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
 
 import attrs
 
 from triolet.server.common.errors import RequestError, invalid
-from triolet.server.common.json_limits import JsonReader, outweighs
+from triolet.server.common.json_limits import outweighs
 from triolet.server.common.threads import cancellable_in
 from triolet.server.text.call_formats import FORMATS, HERMES
 from triolet.server.text.chat import Chat, normalise
 from triolet.server.text.control_tokens import ControlTokens
+from triolet.server.text.fitting.fitter import Fitter
+from triolet.server.text.fitting.trials import TOOL
 from triolet.server.text.tool_fallback import spell_out
 from triolet.server.text.tools import AllowedCalls, read_calls
 
@@ -32,11 +33,6 @@ _CALL = {
     "function": {"name": "probe", "arguments": {"key": "value"}},
 }
 _RESULT = {"role": "tool", "tool_call_id": "123456789", "content": "the probe's result"}
-_PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "Any"}}}
-_TOOL = {
-    "type": "function",
-    "function": {"name": "probe", "description": "what the probe does", "parameters": _PARAMETERS},
-}
 
 
 @attrs.frozen
@@ -82,7 +78,6 @@ class ChatTemplate:
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",
     ) -> None:
-        self._tokenizer = tokenizer
         given = tokenizer.chat_template
         source = "\n".join(given.values()) if isinstance(given, Mapping) else str(given)
         self.control_tokens = ControlTokens(tokenizer.backend_tokenizer, source)
@@ -91,20 +86,17 @@ class ChatTemplate:
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "messages", "conversations", "self"} - {"documents", "kwargs"}
 
+        self._fitter = Fitter(tokenizer.apply_chat_template)
+
         # What a template does is surer than what it mentions.
         calling = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
-        text = self._probe([_USER, calling, _RESULT], [_TOOL])
+        text = self._probe([_USER, calling, _RESULT], [TOOL])
         shown = "what the probe does" in text and "the probe" in text.partition('"value"')[2]
         self._format = next((f for f in FORMATS if shown and re.search(f.sample, text)), None)
-        twice = calling | {"tool_calls": [_CALL, _CALL]}
-        self._one_call_a_turn = not self._probe([_USER, twice, _RESULT, _RESULT], [_TOOL])
-        self._has_system = "Be brief" in self._probe(
-            [{"role": "system", "content": "Be brief"}, _USER]
-        )
 
-    def _probe(self, messages: list[Any], tools: list[Any] | None = None) -> str:
+    def _probe(self, messages: list[Any], tools: list[Any]) -> str:
         try:
-            return str(self._tokenizer.apply_chat_template(messages, tools=tools, tokenize=False))
+            return self._fitter.render(messages, tools)
         except Exception:
             return ""
 
@@ -120,8 +112,7 @@ class ChatTemplate:
             raise invalid("chat_template_kwargs", "must map names to values")
         if reserved := self._reserved.intersection(kwargs):
             raise invalid("chat_template_kwargs", f"must not set {min(reserved)}")
-        reader = JsonReader()
-        messages = [normalise(m, f"messages[{at}]", reader) for at, m in enumerate(chat.messages)]
+        messages = normalise(chat.messages)
         check_length(sum([len(m["content"]) for m in messages if m["role"] in _UNTRUSTED]))
         parts = {"messages": messages, "tools": chat.tools, "chat_template_kwargs": kwargs}
         for param, part in parts.items():
@@ -134,17 +125,14 @@ class ChatTemplate:
         opens_turn = not chat.continue_final_message and chat.add_generation_prompt is not False
         try:
             if self._format is None:
-                messages, tools = spell_out(messages, tools, self._has_system), []
-            else:
-                messages = list(self._fit_calls(messages))
+                messages, tools = spell_out(messages, tools), []
             # A template's work can grow with the square of the number of messages.
             with (
                 cancellable_in("jinja2.sandbox") if len(messages) > MANY_MESSAGES else nullcontext()
             ):
-                text = self._tokenizer.apply_chat_template(
+                text = self._fitter.render(
                     messages,
-                    tools=tools or None,  # type: ignore[arg-type]
-                    tokenize=False,
+                    tools,
                     add_generation_prompt=opens_turn,
                     continue_final_message=bool(chat.continue_final_message),
                     **kwargs,
@@ -154,24 +142,7 @@ class ChatTemplate:
             cause = f"The chat template refused the messages: {reason}"
             raise RequestError(cause[:500], "messages") from error
         begun = messages[-1]["content"] if chat.continue_final_message else None
-        return str(text), ReplyFormat(self._thinking(str(text), begun), calls)
-
-    def _fit_calls(self, messages: Sequence[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-        assert self._format is not None
-        for message in messages:
-            calls = message.get("tool_calls", [])
-            if self._format.short_ids and message["role"] == "tool":
-                message = message | {"tool_call_id": _short(message.get("tool_call_id", ""))}
-            elif self._format.short_ids:
-                calls = [call | {"id": _short(call.get("id", ""))} for call in calls]
-            if not calls:
-                yield message
-            elif self._one_call_a_turn:
-                yield message | {"tool_calls": calls[:1]}
-                for call in calls[1:]:
-                    yield {"role": "assistant", "content": "", "tool_calls": [call]}
-            else:
-                yield message | {"tool_calls": calls}
+        return text, ReplyFormat(self._thinking(text, begun), calls)
 
     def _thinking(self, text: str, continued: str | None) -> Thinking | None:
         if self._markers is None:
@@ -191,9 +162,3 @@ def _mentions(source: str, markers: tuple[str, str]) -> bool:
 def _without_nulls(tool: Mapping[str, Any]) -> dict[str, Any]:
     function = {name: value for name, value in tool["function"].items() if value is not None}
     return {**tool, "type": "function", "function": function}
-
-
-def _short(call_id: str) -> str:
-    if re.fullmatch("[A-Za-z0-9]{9}", call_id):
-        return call_id
-    return hashlib.sha256(call_id.encode(errors="replace")).hexdigest()[:9]

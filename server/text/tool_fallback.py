@@ -6,7 +6,7 @@ from typing import Any
 
 
 def spell_out(
-    messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]], has_system: bool
+    messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
     """Put tools, calls and results into plain turns, for a template that knows none of them."""
     turns: list[tuple[dict[str, Any], list[str]]] = []
@@ -39,9 +39,7 @@ def spell_out(
     first = plain[0]
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{guide}"}, *plain[1:]]
-    if has_system:
-        return [{"role": "system", "content": guide}, *plain]
-    return [first | {"content": f"{guide}\n\n{first['content']}"}, *plain[1:]]
+    return [{"role": "system", "content": guide}, *plain]
 
 
 def _json(value: Any) -> str:

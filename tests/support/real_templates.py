@@ -24,9 +24,10 @@ _MARKER = re.compile(r"<[|\uff5c][^<>\s]{1,40}>|</?[a-z_:]{3,30}\|?>|\[/?[A-Z_]{
 
 @cache
 def real_templates():
-    """By name. trl's variants for training are left out."""
+    """By name. trl's variants for training are left out, and by default its revisions."""
+    unwanted = re.compile(r"_training$" if len(_FOLDERS) > 1 else r"_training$|_v\d+$")
     paths = [path for folder in _FOLDERS for path in sorted(folder.glob("*.jinja"))]
-    return {path.stem: path.read_text() for path in paths if not path.stem.endswith("_training")}
+    return {path.stem: path.read_text() for path in paths if not unwanted.search(path.stem)}
 
 
 def tokenizer_for(source, *, single_tokens=True):
