@@ -4,6 +4,17 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+GUIDE = """You can call these functions:
+<tools>
+{tools}
+</tools>
+To call one, reply with its name and arguments in this form:
+<tool_call>
+{"name": "function name", "arguments": {"parameter": "value"}}
+</tool_call>
+Its result comes back between <tool_response> and </tool_response>."""
+RESULT = "<tool_response>\n{result}\n</tool_response>"
+
 
 def spell_out(
     messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]]
@@ -14,7 +25,7 @@ def spell_out(
     for message in messages:
         is_result = message["role"] == "tool"
         if is_result:
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
+            result = RESULT.replace("{result}", message["content"])
             message = {"role": "user", "content": result}
         elif calls := message.get("tool_calls"):
             written = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
@@ -29,13 +40,7 @@ def spell_out(
     if not tools:
         return plain
     listing = "\n".join(_json(tool["function"]) for tool in tools)
-    guide = (
-        f"You can call these functions:\n<tools>\n{listing}\n</tools>\n"
-        "To call one, reply with its name and arguments in this form:\n"
-        '<tool_call>\n{"name": "function name", "arguments": {"parameter": "value"}}\n'
-        "</tool_call>\n"
-        "Its result comes back between <tool_response> and </tool_response>."
-    )
+    guide = GUIDE.replace("{tools}", listing)
     first = plain[0]
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{guide}"}, *plain[1:]]
