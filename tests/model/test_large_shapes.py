@@ -59,7 +59,7 @@ def test_70b_in_four_bits_fits_one_80_gb_card_with_room_for_kv():
     assert 34 * GIB < weights < 36 * GIB
     pool = sizing.default_gpu_pool(80 * GIB, 80 * GIB, 77 * GIB - weights, 0.9)
     assert pool == 72 * GIB - weights - 3 * GIB - sizing.GRAPH_RESERVE
-    assert sizing.default_gpu_pool(80 * GIB, 40 * GIB, 2 * GIB, 0.9) == 1.5 * GIB  # a shared card
+    assert sizing.default_gpu_pool(80 * GIB, 40 * GIB, 2 * GIB, 0.9) == GIB  # a shared card
 
 
 @pytest.mark.parametrize(
