@@ -251,6 +251,8 @@ class Bridge:
     def _report(
         self, lease: Lease, ending: Ending | None = None, error: GenerationError | None = None
     ) -> None:
+        if ending == "error":
+            self._report(lease)  # a reader takes nothing else from the report of an error
         if lease.tokens or lease.prompt_scores or ending:
             try:
                 lease.channel[0].send_nowait(lease.take_report(ending, error))

@@ -7,6 +7,7 @@ import pytest
 import triolet
 from tests.support.fake import FakeRunner, Gate, assert_idle, open_fake_engine
 from tests.support.oracle import complete_together, prepare
+from triolet.scheduler.batch import FAILED
 from triolet.server.engine import flushing
 from triolet.server.engine.engine import core_of
 
@@ -58,6 +59,17 @@ async def test_an_ending_never_waits_for_the_clock(clock):
         replies = await complete_together(engine, ["a"] * 16, GREEDY)
         assert [reply.text for reply in replies] == [alone.text] * 16
         assert_idle(engine)
+
+
+async def test_tokens_that_are_held_when_a_sequence_fails_come_before_its_error(clock):
+    runner = FakeRunner(lambda prompt, generated, key: FAILED if len(generated) == 5 else 97)
+    async with open_fake_engine(runner) as engine, AsyncExitStack() as stack:
+        for generation in await admit_all(stack, engine, 16):
+            text = ""
+            while len(text) < 5:
+                text += (await anext(generation)).text
+            with pytest.raises(triolet.GenerationError, match="not finite"):
+                await anext(generation)
 
 
 async def test_tokens_that_are_held_when_the_engine_dies_come_before_its_error(clock):
