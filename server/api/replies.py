@@ -24,6 +24,8 @@ _STREAM_HEADERS = [
 def failure_headers(failure: ApiError) -> dict[str, str]:
     if failure.status == 401:
         return {"www-authenticate": "Bearer"}
+    if failure.status == 408:  # the SDKs would run it twice more, to the same end
+        return {"x-should-retry": "false"}
     return {"retry-after": str(RETRY_AFTER)} if failure.status == 503 else {}
 
 
