@@ -55,6 +55,7 @@ class PromptEncoder:
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",
     ) -> None:
+        self.tokenizer = tokenizer
         self.backend = None if tokenizer is None else tokenizer.backend_tokenizer
         self.vocabulary = Vocabulary(self.backend)
         self._longest_token = 0 if tokenizer is None else max(map(len, tokenizer.get_vocab()))
