@@ -37,6 +37,6 @@ def test_each_guarantee_names_a_test():
 def test_every_flag_and_field_is_documented():
     flags = {parameter.opts[0] for parameter in serve.params} - {"model"}
     assert flags <= set(re.findall(r"`(--[-\w]+)`", text_of("serving.md")))
-    words = set(re.findall(r"`/?([\w/]+)", text_of("api.md")))
+    words = set(re.findall(r"`/?([\w/]+)", text_of("api.md") + text_of("responses.md")))
     for endpoint in ENDPOINTS.values():
         assert {*attrs.fields_dict(endpoint.body_type), *endpoint.refused} <= words

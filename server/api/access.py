@@ -21,6 +21,12 @@ def _digest(key: str) -> bytes:
     return hashlib.sha256(key.encode()).digest()
 
 
+def _offered(request: Request) -> list[str]:
+    scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
+    bearers = [bearer.strip()] if scheme.lower() == "bearer" else []
+    return [*bearers, request.headers.get("X-Api-Key", "")]
+
+
 class Access:
     """Checks a request's API key and origin, and gives its CORS headers."""
 
@@ -34,13 +40,13 @@ class Access:
     def check_key(self, request: Request) -> None:
         if self._key is None:
             return
-        scheme, _, bearer = request.headers.get("Authorization", "").partition(" ")
-        offered = [request.headers.get("X-Api-Key", "")]
-        if scheme.lower() == "bearer":
-            offered.append(bearer.strip())
-        if not sum(hmac.compare_digest(_digest(key), self._key) for key in offered):
+        if not sum(hmac.compare_digest(_digest(key), self._key) for key in _offered(request)):
             message = "The API key is missing or wrong. Send it as a Bearer token or in x-api-key."
             raise ApiError(401, message, code="invalid_api_key")
+
+    def owner(self, request: Request) -> bytes:
+        """Whose stored responses it sees. An open server goes by whatever key it is sent."""
+        return self._key or _digest(next(filter(None, _offered(request)), ""))
 
     def check_origin(self, request: Request) -> None:
         """CORS alone only hides the reply: a page could still spend the server's time."""
@@ -56,9 +62,11 @@ class Access:
         if not self._lists(origin := request.headers.get("Origin", "")):
             return headers
         headers["Access-Control-Allow-Origin"] = origin
-        headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id"
+        headers["Access-Control-Expose-Headers"] = (
+            "Request-Id, Retry-After, X-Request-Id, X-Should-Retry"
+        )
         if is_preflight(request):
-            headers["Access-Control-Allow-Methods"] = "GET, POST"
+            headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
             headers["Access-Control-Allow-Private-Network"] = "true"
             headers["Access-Control-Max-Age"] = "7200"
             wanted = request.headers.get("Access-Control-Request-Headers", "")

@@ -19,8 +19,9 @@ from triolet.server.api.access import Access, is_preflight
 from triolet.server.api.bodies import MAX_BODY_BYTES
 from triolet.server.api.dialects.base import Endpoint, check_model, new_id
 from triolet.server.api.dialects.fields import JsonObject
-from triolet.server.api.dialects.responses import NOT_STORED
-from triolet.server.api.encoding import to_json
+from triolet.server.api.dialects.responses_request import ResponsesEndpoint
+from triolet.server.api.dialects.responses_stored import StoredResponse, StoredResponses
+from triolet.server.api.encoding import json_pieces, to_json
 from triolet.server.api.errors import ApiError, api_error_of, shutting_down
 from triolet.server.api.exchange import Exchange
 from triolet.server.api.options import ApiOptions
@@ -29,6 +30,7 @@ from triolet.server.api.replies import Responder, failure_headers
 from triolet.server.api.request_log import RequestLog
 from triolet.server.api.routes import ENDPOINTS, UNGUARDED, describe
 from triolet.server.api.state import ServerState
+from triolet.server.api.tokenizer_info import tokenizer_info
 from triolet.server.engine.engine import Engine, core_of
 from triolet.server.page.files import page
 
@@ -135,6 +137,7 @@ class App(QuartTrio):
         self.get("/")(self._page)
         self.get("/v1/models")(self._models)
         self.get("/v1/models/<path:name>")(self._model)
+        self.get("/tokenizer_info")(self._tokenizer_info)
         self.get("/health")(self._health)
         self.get("/ready")(self._ready)
         self.get("/metrics")(self._metrics)
@@ -143,6 +146,8 @@ class App(QuartTrio):
     def attach(self, engine: Engine) -> None:
         self.server_state = ServerState(core_of(engine), self._options)
         preload(self.server_state.core)
+        tokenizer = self.server_state.core.encoder.tokenizer
+        self._tokenizer = None if tokenizer is None else tokenizer_info(tokenizer)
 
     async def _guard(self) -> Response | None:
         current = _current_request()
@@ -150,6 +155,7 @@ class App(QuartTrio):
         log.label = current.headers.get("X-Request-Id")
         if current.method == "POST" and (kind := ENDPOINTS.get(current.endpoint or "")):
             log.id = new_id(kind.id_prefix)
+        self.server_state.store.expire()
         self._access.check_origin(current)
         if is_preflight(current):  # a browser sends no key with it
             return self.response_class(status=204)
@@ -163,6 +169,8 @@ class App(QuartTrio):
         label = log.label if log.label and _SAFE_LABEL.fullmatch(log.label) else log.id
         if label is not None:
             response.headers["X-Request-Id"] = label
+        if current.path.startswith(("/v1/messages", "/v1/models")):  # where Anthropic's SDK looks
+            response.headers["Request-Id"] = label or new_id(Endpoint.id_prefix)
         for name, value in self._access.cors_headers(current).items():
             response.headers[name] = value
         return response
@@ -190,10 +198,47 @@ class App(QuartTrio):
         log = _log_of(current)
         assert log.id is not None
         endpoint = kind(self.server_state.core, log.id)
-        return _Deferred(Exchange(self.server_state, endpoint, current, log).run)
+        if isinstance(endpoint, ResponsesEndpoint):
+            endpoint.stored = self._responses_of(current)
+        exchange = Exchange(self.server_state, endpoint, current, log)
+
+        async def run(responder: Responder) -> None:
+            try:
+                await exchange.run(responder)
+            finally:
+                endpoint.abandon()
+
+        return _Deferred(run)
+
+    def _responses_of(self, current: Request) -> StoredResponses:
+        return StoredResponses(self.server_state.store, self._access.owner(current))
 
     async def _stored(self, name: str) -> Response:
-        raise ApiError(400, f"This route is not supported: {NOT_STORED}.", code="not_stored")
+        current = _current_request()
+        if current.path.rstrip("/") in ENDPOINTS:
+            raise MethodNotAllowed(["OPTIONS", "POST"])
+        if current.method == "POST" or "/" in name or current.args.get("stream") == "true":
+            message = "This is not supported: a stored response can be read whole, or deleted."
+            raise ApiError(400, message, code="not_stored")
+        if current.method == "DELETE":
+            self._responses_of(current).delete(name)
+            return self._json({"id": name, "object": "response.deleted", "deleted": True})
+        return _Deferred(partial(self._send_stored, self._responses_of(current).get(name)))
+
+    async def _send_stored(self, response: StoredResponse, responder: Responder) -> None:
+        # A slow reader keeps it alive after the store has let it go.
+        with self.server_state.body_allowance() as reserve:
+            try:
+                reserve(response.size)
+            except ApiError as failure:
+                await responder.send_json(to_json(Endpoint.error_body(failure)), failure)
+            else:
+                await responder.send_json(json_pieces(response.body))
+
+    async def _tokenizer_info(self) -> Response:
+        if self._tokenizer is None:
+            raise ApiError(404, "This model has no tokenizer.")
+        return _Deferred(partial(Responder.send_json, body=json_pieces(self._tokenizer)))
 
     def _card(self) -> JsonObject:
         """One object that both OpenAI's and Anthropic's clients can read."""
@@ -207,6 +252,9 @@ class App(QuartTrio):
             "type": "model",
             "display_name": core.name,
             "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
+            "lifecycle": "active",
+            "max_input_tokens": core.capacity.max_model_len,
+            "max_tokens": core.capacity.max_model_len,
         }
 
     async def _page(self) -> Response:
@@ -214,7 +262,9 @@ class App(QuartTrio):
         return self.response_class(text, headers=headers, content_type="text/html; charset=utf-8")
 
     async def _models(self) -> Response:
-        return self._json({"object": "list", "data": [self._card()], "has_more": False})
+        card = self._card()
+        ends = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
+        return self._json({"object": "list", "data": [card]} | ends)
 
     async def _model(self, name: str) -> Response:
         if (
@@ -256,6 +306,7 @@ def create_app(engine: Engine | AbstractAsyncContextManager[Engine], **options: 
     `engine` is an open engine, or what `open_engine` returns: the application then opens that when
     its server starts, and closes it when the server stops. The keywords are the flags of
     `triolet serve` that concern requests: `api_key`, `allowed_origins`, `stall_timeout`,
-    `request_timeout`, `heartbeat_interval` and `metric_prefix`.
+    `request_timeout`, `heartbeat_interval`, `response_store_mib`, `response_store_seconds` and
+    `metric_prefix`.
     """
     return App(engine, ApiOptions(**options))

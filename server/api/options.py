@@ -7,7 +7,7 @@ from collections.abc import Iterable
 import attrs
 from attrs.validators import matches_re
 
-from triolet.model.validators import must_be, not_negative, option, positive
+from triolet.model.validators import integer, must_be, not_negative, option, positive
 
 API_KEY_VARIABLE = "TRIOLET_API_KEY"
 
@@ -64,6 +64,12 @@ class ApiOptions:
     )
     heartbeat_interval: float = option(
         15.0, "Seconds between heartbeats on a silent stream; 0 sends none.", not_negative
+    )
+    response_store_mib: int = option(
+        256, "MiB of memory in which /v1/responses keeps responses; 0 keeps none.", integer(0)
+    )
+    response_store_seconds: float = option(
+        86400.0, "Seconds for which a stored response is kept after its last use.", positive()
     )
     metric_prefix: str = option(
         "triolet_", "What metric names start with; vllm: suits vLLM's dashboards.", _prefix

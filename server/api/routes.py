@@ -13,12 +13,14 @@ from triolet.server.api.dialects.chat import ChatCompletions
 from triolet.server.api.dialects.completions import Completions
 from triolet.server.api.dialects.fields import JsonObject, alternatives
 from triolet.server.api.dialects.responses import Responses
+from triolet.server.api.dialects.responses_request import InputTokens
 from triolet.server.api.dialects.tokenize import Detokenize, Tokenize
 
 ENDPOINTS: dict[str, type[Endpoint]] = {
     "/v1/chat/completions": ChatCompletions,
     "/v1/completions": Completions,
     "/v1/responses": Responses,
+    "/v1/responses/input_tokens": InputTokens,
     "/v1/messages": Messages,
     "/v1/messages/count_tokens": CountTokens,
     "/tokenize": Tokenize,
@@ -30,6 +32,8 @@ _PAGES = {
     "/": "A page with a chat and the engine's state.",
     "/v1/models": "List the one model that this server has.",
     "/v1/models/{name}": "Describe the model.",
+    "/v1/responses/{id}": "A stored response.",
+    "/tokenizer_info": "The tokenizer's settings and its chat template.",
     "/health": "200 unless the engine has ended, or has work and completes no step.",
     "/ready": "As /health, and 503 from the start of a shutdown.",
     "/metrics": "Metrics, in Prometheus's text format.",
@@ -39,7 +43,7 @@ _ERRORS = {
     "400": "The request cannot be served as written.",
     "401": "The API key is missing or wrong.",
     "403": "The page's origin is not allowed.",
-    "404": "No such model.",
+    "404": "No such model, or stored item.",
     "408": "The upload stalled, or the request timed out.",
     "413": "The body is too large.",
     "503": "The server is full, shutting down or failed. See Retry-After.",
@@ -58,6 +62,7 @@ _JSON_TYPES = {
 def describe() -> JsonObject:
     paths = {path: {"post": _post(kind)} for path, kind in ENDPOINTS.items()}
     paths |= {path: {"get": _get(path, summary)} for path, summary in _PAGES.items()}
+    paths["/v1/responses/{id}"]["delete"] = _get("/v1/responses/{id}", "Forget a stored response.")
     schemes = {
         "bearer": {"type": "http", "scheme": "bearer"},
         "header": {"type": "apiKey", "in": "header", "name": "x-api-key"},
@@ -95,8 +100,8 @@ def _get(path: str, summary: str) -> JsonObject:
     operation: JsonObject = {"summary": summary, "responses": {"200": {"description": "Success."}}}
     if path in UNGUARDED:
         operation["security"] = []
-    if "{name}" in path:
-        name = {"name": "name", "in": "path", "required": True, "schema": {"type": "string"}}
+    if variable := path.partition("{")[2].removesuffix("}"):
+        name = {"name": variable, "in": "path", "required": True, "schema": {"type": "string"}}
         operation["parameters"] = [name]
     return operation
 

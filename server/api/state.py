@@ -9,6 +9,7 @@ import trio
 from triolet.server.api.errors import ApiError, overloaded, shutting_down
 from triolet.server.api.metrics import Metrics
 from triolet.server.api.options import ApiOptions
+from triolet.server.api.store import Store
 from triolet.server.engine.core import EngineCore
 
 MAX_PENDING_BYTES = 512 * 2**20  # of all the bodies that are arriving or waiting to be read
@@ -24,6 +25,7 @@ class ServerState:
         self.core = core
         self.options = options
         self.metrics = Metrics(core, options.metric_prefix)
+        self.store = Store(options.response_store_mib * 2**20, options.response_store_seconds)
         self.started = int(time.time())
         self.draining = False
         self._requests: set[Abort] = set()

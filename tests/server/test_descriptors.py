@@ -37,7 +37,7 @@ def calls():
     """Method, path, body and the status that is due. No request here has a grammar."""
     for path, operations in describe()["paths"].items():
         if "get" in operations:
-            yield "GET", path.replace("{name}", "tiny"), b"", 200
+            yield "GET", path.replace("{name}", "tiny"), b"", 404 if "{id}" in path else 200
     good = [
         *((path, request_for(path, "é", 2, stream=s)) for path in PATHS for s in (False, True)),
         (CHAT, request_for(CHAT, "Hi", 2, logprobs=True, top_logprobs=2, **SAMPLED)),
@@ -45,6 +45,7 @@ def calls():
         (COMPLETIONS, request_for(COMPLETIONS, "Hi " * 200, 2, echo=True, logprobs=2, **STEERED)),
         (COMPLETIONS, request_for(COMPLETIONS, [[5, 6], [7]], 2, pad="x" * LARGE_BODY_BYTES)),
         ("/v1/messages/count_tokens", {"messages": say("Hi")}),
+        ("/v1/responses/input_tokens", {"input": "Hi"}),
         ("/tokenize", {"prompt": "Hi", "return_token_strs": True}),
         ("/tokenize", {"messages": say("Hi")}),
         ("/detokenize", {"tokens": [65, 200]}),
@@ -62,7 +63,7 @@ def calls():
     yield "HEAD", "/", b"", 200
     yield "OPTIONS", CHAT, b"", 200
     yield "GET", CHAT, b"", 405
-    yield "GET", "/v1/responses/resp_1", b"", 400
+    yield "DELETE", "/v1/responses/resp_1", b"", 404
     yield "GET", "/%ff%c3%a9?%ff=1", b"", 404
 
 

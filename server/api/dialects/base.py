@@ -43,6 +43,9 @@ class Endpoint(ABC):
             check_model(model, self.core)
         refuse(body, self.refused)
 
+    def abandon(self) -> None:  # noqa: B027
+        """Called once the request has ended, in whatever way."""
+
     def respell(self, failure: ApiError) -> None:
         if failure.param and (spelling := self.spellings.get(failure.param)):
             failure.message = failure.message.replace(failure.param, spelling, 1)

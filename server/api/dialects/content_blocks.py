@@ -2,16 +2,25 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from typing import Literal
 
 import attrs
 
 from triolet.server.api.dialects.base import Dialect, new_id
 from triolet.server.api.dialects.fields import JsonObject
+from triolet.server.api.encoding import LazyText
 from triolet.server.common.output import Chunk
 from triolet.server.engine.core import EngineCore
 
 BlockKind = Literal["reasoning", "text", "call"]
+
+
+def in_turn(texts: list[LazyText]) -> LazyText:
+    """A string if they all are, since only a string can go straight to the socket."""
+    if len(strings := [text for text in texts if isinstance(text, str)]) == len(texts):
+        return "".join(strings)
+    return chain.from_iterable([text] if isinstance(text, str) else text for text in texts)
 
 
 @attrs.define
@@ -37,28 +46,30 @@ class BlockDialect(Dialect):
         self.blocks: list[ContentBlock] = []
 
     @abstractmethod
-    def _opened(self, block: ContentBlock) -> str: ...
+    def _opened(self, block: ContentBlock) -> LazyText: ...
 
     @abstractmethod
-    def _grew(self, block: ContentBlock, piece: str) -> str: ...
+    def _grew(self, block: ContentBlock, piece: str) -> LazyText: ...
 
     @abstractmethod
-    def _closed(self, block: ContentBlock) -> str: ...
+    def _closed(self, block: ContentBlock) -> LazyText: ...
 
     @abstractmethod
     def _finished(self) -> JsonObject:
         """The whole reply, once `last` has a finish reason."""
 
-    def frames(self, index: int, chunk: Chunk) -> str:
-        frames = ""
+    def frames(self, index: int, chunk: Chunk) -> LazyText:
+        frames = []
         for block, piece, is_new in self._absorb(chunk):
             if is_new and block.index:
-                frames += self._closed(self.blocks[-2])
+                frames.append(self._closed(self.blocks[-2]))
             if is_new:
-                frames += self._opened(block)
+                frames.append(self._opened(block))
             if piece:
-                frames += self._grew(block, piece)
-        return frames + self._closed(self.blocks[-1]) if chunk.finish_reason else frames
+                frames.append(self._grew(block, piece))
+        if chunk.finish_reason:
+            frames.append(self._closed(self.blocks[-1]))
+        return in_turn(frames)
 
     def whole(self, sequences: Sequence[Sequence[Chunk]]) -> JsonObject:
         for chunk in sequences[0]:

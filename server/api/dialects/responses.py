@@ -1,32 +1,43 @@
-"""OpenAI's /v1/responses, with no state: each request carries the whole conversation."""
+"""OpenAI's /v1/responses: its settings, its output items and their events."""
 
 import itertools
 from collections.abc import Iterator
-from typing import Any, ClassVar
+from typing import Any
 
 import attrs
 
 from triolet.server.api.dialects.base import named_event
-from triolet.server.api.dialects.chat import thinking_kwargs
-from triolet.server.api.dialects.content_blocks import BlockDialect, ContentBlock
-from triolet.server.api.dialects.fields import JsonObject, Refused, read, unsupported
+from triolet.server.api.dialects.content_blocks import BlockDialect, ContentBlock, in_turn
+from triolet.server.api.dialects.fields import JsonObject, read, unsupported
 from triolet.server.api.dialects.openai import read_format
-from triolet.server.api.dialects.responses_input import conversation, qualified
+from triolet.server.api.dialects.responses_custom import CustomInput, custom_input
+from triolet.server.api.dialects.responses_input import Conversation, encoded
+from triolet.server.api.dialects.responses_logprobs import MessageLogprobs
+from triolet.server.api.dialects.responses_request import PromptFields, ResponsesEndpoint
+from triolet.server.api.dialects.responses_stored import (
+    ID_PREFIX,
+    Output,
+    StoredResponse,
+    item_id,
+    size_of,
+)
+from triolet.server.api.dialects.responses_tools import SEARCH, Callee
 from triolet.server.api.dialects.sampling_fields import SamplingFields, sampling_of
-from triolet.server.api.encoding import LazyText, encode_once, json_pieces
+from triolet.server.api.encoding import Items, LazyText, RawJson, json_pieces, to_json
 from triolet.server.api.errors import ApiError
-from triolet.server.common.errors import invalid
+from triolet.server.common.json_limits import JsonReader
+from triolet.server.common.output import Chunk
 from triolet.server.engine.request import Inputs
-from triolet.server.text.chat import Chat
-from triolet.server.text.tools import MAX_NAME
 
-NOT_STORED = "this server stores no responses; send the whole conversation in input"
+_BODY_BYTES = 4096  # what a stored response holds besides its text
 
-_PREFIXES = {"reasoning": "rs_", "text": "msg_", "call": "fc_"}
-_EVENTS = {
-    "reasoning": "response.reasoning_text",
-    "text": "response.output_text",
-    "call": "response.function_call_arguments",
+# By a block's kind or its tool's type: the item's type, the start of its id, and of its events.
+_KINDS = {
+    "reasoning": ("reasoning", "rs", "response.reasoning_text"),
+    "text": ("message", "msg", "response.output_text"),
+    "function": ("function_call", "fc", "response.function_call_arguments"),
+    "custom": ("custom_tool_call", "ctc", "response.custom_tool_call_input"),
+    SEARCH: ("tool_search_call", "tsc", ""),
 }
 
 
@@ -36,198 +47,214 @@ class _TextConfig:
 
 
 @attrs.frozen(kw_only=True)
-class _Reasoning:
-    effort: str | None = None
-
-
-@attrs.frozen(kw_only=True)
-class _Tool:
-    type: str
-    name: str = ""
-    tools: list[Any] | None = None
-
-
-@attrs.frozen(kw_only=True)
-class ResponsesBody(SamplingFields):
-    model: str | None = None
-    input: str | list[JsonObject]
-    instructions: str | None = None
+class ResponsesBody(PromptFields, SamplingFields):
     max_output_tokens: int | None = None
     stream: bool = False
-    tools: list[JsonObject] | None = None
-    tool_choice: str | JsonObject = "auto"
-    parallel_tool_calls: bool = True
+    store: bool | None = None
     text: _TextConfig | None = None
-    reasoning: _Reasoning | None = None
     include: list[str] | None = None
+    top_logprobs: int | None = None
     metadata: JsonObject | None = None
-    chat_template_kwargs: JsonObject | None = None
 
 
-def _choice(given: Any) -> Any:
-    match given:
-        case {"type": "function"}:
-            return {"type": "function", "function": given}
-        case {"type": "allowed_tools", "tools": [*tools]}:
-            own = [t for t in tools if not isinstance(t, dict) or t.get("type") == "function"]
-            allowed = {"mode": given.get("mode"), "tools": [{"function": tool} for tool in own]}
-            return {"type": "allowed_tools", "allowed_tools": allowed}
-    return given
-
-
-class Responses(BlockDialect):
+class Responses(ResponsesEndpoint, BlockDialect):
     """Reply to a conversation, in OpenAI's Responses dialect."""
 
     body_type = ResponsesBody
-    id_prefix = "resp_"
-    refused: ClassVar = {
-        "store": Refused(NOT_STORED),
-        "previous_response_id": Refused(NOT_STORED),
-        "conversation": Refused(NOT_STORED),
-        "background": Refused("a request cannot outlive its caller"),
-        "prompt": Refused("this server stores no prompts"),
-        "top_logprobs": Refused("use /v1/chat/completions"),
-        "moderation": Refused("this server moderates nothing"),
-        "image": Refused("this server reads and writes only text"),
-    }
+    id_prefix = ID_PREFIX
+    _history: RawJson | None = None  # if the response is to be stored
+    _final: JsonObject | None = None
 
     def read(self, body: JsonObject) -> Inputs:
         fields = read(ResponsesBody, body)
         self.spellings |= {
-            "messages": "input",
             "max_tokens": "max_output_tokens",
             "structured_outputs": "text.format",
+            "logprobs": "top_logprobs",
         }
-        if "message.output_text.logprobs" in (fields.include or ()):
-            raise unsupported("include", "for logprobs, use /v1/chat/completions")
         wanted = fields.text.format if fields.text else None
+        scored = fields.top_logprobs or "message.output_text.logprobs" in (fields.include or ())
         sampling = sampling_of(
             fields,
             max_tokens=fields.max_output_tokens,
             structured_outputs=read_format(wanted, "text.format"),
+            logprobs=(fields.top_logprobs or 0) if scored else None,
         )
         self._sequence = itertools.count()
-        self._namespaced: dict[str, JsonObject] = {}
-        kwargs = thinking_kwargs(fields.reasoning.effort if fields.reasoning else None)
-        chat = Chat(
-            conversation(fields.instructions, fields.input),
-            tools=list(self._functions(fields.tools or [], "tools")),
-            tool_choice=_choice(fields.tool_choice),
-            parallel_tool_calls=fields.parallel_tool_calls,
-            chat_template_kwargs=kwargs | (fields.chat_template_kwargs or {}),
-        )
+        self._logprobs = MessageLogprobs(self.core.encoder.vocabulary) if scored else None
+        self._scored_block: ContentBlock | None = None
+        chat, conversation, self._callees = self._prompt(fields)
         settings = {
             "instructions": fields.instructions,
             "max_output_tokens": fields.max_output_tokens,
             "metadata": fields.metadata or {},
             "parallel_tool_calls": fields.parallel_tool_calls,
+            "previous_response_id": fields.previous_response_id,
             "temperature": sampling.temperature,
             "text": {"format": wanted or {"type": "text"}},
             "tool_choice": fields.tool_choice,
             "tools": fields.tools or [],
+            "top_logprobs": fields.top_logprobs or 0,
             "top_p": sampling.top_p,
         }
-        self._settings: JsonObject = {}
-        for name, value in settings.items():
-            try:
-                self._settings[name] = encoded = encode_once(value)  # the reply repeats it
-                self.echoed_bytes += sum(map(len, encoded.slices))
-            except ValueError:
-                raise invalid(name, "holds a number that is not finite") from None
+        self._settings = {name: encoded(value, name) for name, value in settings.items()}
+        self.echoed_bytes = sum(map(size_of, self._settings.values()))
+        if fields.store is not False:
+            self._plan_to_store(conversation, insist=bool(fields.store))
         self.stream = fields.stream
         return Inputs([chat], sampling)
 
-    def _functions(self, tools: list[Any], param: str, namespace: str = "") -> Iterator[JsonObject]:
-        """Tools of other types are not offered to the model: agents send them regardless."""
-        for index, given in enumerate(tools):
-            tool = read(_Tool, given, f"{param}[{index}]")
-            if tool.type == "namespace" and len(tool.name) > MAX_NAME:
-                raise invalid(f"{param}[{index}].name", f"must have at most {MAX_NAME} characters")
-            if tool.type == "namespace" and not namespace:
-                yield from self._functions(tool.tools or [], f"{param}[{index}].tools", tool.name)
-            elif tool.type == "function":
-                name = qualified(namespace, tool.name)
-                if namespace:
-                    self._namespaced[name] = {"name": tool.name, "namespace": namespace}
-                details = {key: given.get(key) for key in ("description", "parameters", "strict")}
-                yield {"type": "function", "function": {"name": name, **details}}
+    def _plan_to_store(self, conversation: Conversation, insist: bool) -> None:
+        """A client that did not ask is told by `store: false` in the reply."""
+        history = conversation.history(self.stored.largest)
+        if history and self.stored.has_room(_BODY_BYTES + self.echoed_bytes + size_of(history)):
+            self._history = history
+            self.echoed_bytes += size_of(history)
+        elif insist:
+            reason = "responses as large as this" if self.stored.largest else "responses"
+            raise unsupported("store", f"this server stores no {reason}")
 
-    def _event(self, kind: str, **fields: Any) -> str:
-        return named_event(kind, sequence_number=next(self._sequence), **fields)
+    def _event(self, kind: str, **fields: Any) -> LazyText:
+        if self._logprobs is None:
+            return named_event(kind, sequence_number=next(self._sequence), **fields)
+        return self._large_event(kind, **fields)
 
-    def _response_event(self, kind: str, response: JsonObject) -> Iterator[str]:
-        """It repeats the request's settings, which may be large."""
-        data = {"type": kind, "sequence_number": next(self._sequence), "response": response}
+    def _large_event(self, kind: str, **fields: Any) -> Iterator[str]:
+        data = {"type": kind, "sequence_number": next(self._sequence), **fields}
         return itertools.chain([f"event: {kind}\ndata: "], json_pieces(data), ["\n\n"])
 
     def _response(self, status: str, **fields: Any) -> JsonObject:
         head = {"id": self.id, "object": "response", "created_at": self.created, "status": status}
+        head |= {"model": self.core.name, "store": self._history is not None}
         unset: JsonObject = {"output": [], "error": None, "incomplete_details": None, "usage": None}
-        return head | {"model": self.core.name, "store": False} | self._settings | unset | fields
+        return head | self._settings | unset | fields
+
+    def _callee(self, block: ContentBlock) -> Callee:
+        return self._callees.get(block.name) or Callee("function", block.name)
+
+    def _kind(self, block: ContentBlock) -> str:
+        return self._callee(block).type if block.kind == "call" else block.kind
+
+    def _id(self, block: ContentBlock) -> str:
+        return item_id(_KINDS[self._kind(block)][1], self.id, block.index)
+
+    def _place(self, block: ContentBlock) -> JsonObject:
+        place: JsonObject = {"item_id": self._id(block), "output_index": block.index}
+        return place if block.kind == "call" else place | {"content_index": 0}
 
     def _item(self, block: ContentBlock, done: bool) -> JsonObject:
         is_cut = block is self.blocks[-1] and self.last.finish_reason == "length"
         status = "in_progress" if not done else "incomplete" if is_cut else "completed"
-        item: JsonObject = {"id": _PREFIXES[block.kind] + block.id, "status": status}
-        if block.kind == "call":
-            item |= {"type": "function_call", "call_id": f"call_{block.id}", "name": block.name}
-            item |= self._namespaced.get(block.name, {})
-            return item | {"arguments": block.content if done else ""}
-        item["content"] = [_part(block, block.content)] if done else []
-        if block.kind == "text":
-            return item | {"type": "message", "role": "assistant"}
-        return item | {"type": "reasoning", "summary": []}
+        kind, content = self._kind(block), block.content if done else ""
+        item: JsonObject = {"id": self._id(block), "type": _KINDS[kind][0], "status": status}
+        if block.kind != "call":
+            item["content"] = [_part(block, content)] if done else []
+            return item | ({"role": "assistant"} if kind == "text" else {"summary": []})
+        item["call_id"] = f"call_{block.id}"
+        if kind == SEARCH:
+            return item | {"execution": "client", "arguments": _search_arguments(content)}
+        callee = self._callee(block)
+        item |= {"name": callee.name} | (
+            {"namespace": callee.namespace} if callee.namespace else {}
+        )
+        return item | (
+            {"input": custom_input(content)} if kind == "custom" else {"arguments": content}
+        )
+
+    def _scored(self, block: ContentBlock, item: JsonObject) -> JsonObject:
+        if self._logprobs is None or block is not self._scored_block:
+            return item
+        logprobs = Items(self._logprobs.covered())
+        return item | {"content": [item["content"][0] | {"logprobs": logprobs}]}
+
+    def _absorb(self, chunk: Chunk) -> Iterator[tuple[ContentBlock, str, bool]]:
+        if self._logprobs is not None:
+            self._logprobs.add(chunk)
+        for block, piece, is_new in super()._absorb(chunk):
+            if (
+                is_new
+                and block.kind == "text"
+                and all(b.kind == "reasoning" for b in self.blocks[:-1])
+            ):
+                self._scored_block = block
+            self._new_logprobs: Items | list[Any] = []
+            if self._logprobs is not None and block is self._scored_block:
+                self._new_logprobs = Items(self._logprobs.cover(piece))
+            yield block, piece, is_new
+        if chunk.finish_reason:
+            self._finished()  # now, before the event that closes the last item can be sent
 
     def opening(self) -> LazyText:
         response = self._response("in_progress")
         kinds = ("response.created", "response.in_progress")
-        return itertools.chain(*[self._response_event(kind, response) for kind in kinds])
+        return in_turn([self._large_event(kind, response=response) for kind in kinds])
 
-    def _opened(self, block: ContentBlock) -> str:
+    def _opened(self, block: ContentBlock) -> LazyText:
         item = self._item(block, done=False)
-        frames = self._event("response.output_item.added", output_index=block.index, item=item)
+        added = self._event("response.output_item.added", output_index=block.index, item=item)
         if block.kind == "call":
-            return frames
-        part = _part(block, "")
-        return frames + self._event("response.content_part.added", **_place(block), part=part)
+            self._custom = CustomInput()
+            return added
+        place, part = self._place(block), _part(block, "")
+        return in_turn([added, self._event("response.content_part.added", **place, part=part)])
 
-    def _grew(self, block: ContentBlock, piece: str) -> str:
-        extra: JsonObject = {"logprobs": []} if block.kind == "text" else {}
-        return self._event(f"{_EVENTS[block.kind]}.delta", **_place(block), delta=piece, **extra)
+    def _grew(self, block: ContentBlock, piece: str) -> LazyText:
+        is_custom = self._kind(block) == "custom"
+        return self._delta(block, self._custom.feed(piece) if is_custom else piece)
 
-    def _closed(self, block: ContentBlock) -> str:
-        item, place = self._item(block, done=True), _place(block)
-        done = f"{_EVENTS[block.kind]}.done"
-        if block.kind == "call":
-            frames = self._event(done, **place, name=item["name"], arguments=item["arguments"])
-        else:
+    def _delta(self, block: ContentBlock, piece: str) -> LazyText:
+        if not piece or not (events := _KINDS[self._kind(block)][2]):
+            return ""
+        extra = {"logprobs": self._new_logprobs} if block.kind == "text" else {}
+        return self._event(f"{events}.delta", **self._place(block), delta=piece, **extra)
+
+    def _closed(self, block: ContentBlock) -> LazyText:
+        item, place = self._scored(block, self._item(block, done=True)), self._place(block)
+        kind, frames = self._kind(block), []
+        done = f"{_KINDS[kind][2]}.done"
+        if kind == "function":
+            frames = [self._event(done, **place, name=item["name"], arguments=item["arguments"])]
+        elif kind == "custom":
+            frames = [self._delta(block, self._custom.finish())]
+            frames.append(self._event(done, **place, input=item["input"]))
+        elif kind != SEARCH:
             (part,) = item["content"]
-            extra: JsonObject = {"logprobs": []} if block.kind == "text" else {}
-            frames = self._event(done, **place, text=part["text"], **extra)
-            frames += self._event("response.content_part.done", **place, part=part)
-        return frames + self._event(
-            "response.output_item.done", output_index=block.index, item=item
-        )
+            extra = {"logprobs": part["logprobs"]} if kind == "text" else {}
+            frames = [self._event(done, **place, text=part["text"], **extra)]
+            frames.append(self._event("response.content_part.done", **place, part=part))
+        frames.append(self._event("response.output_item.done", output_index=block.index, item=item))
+        return in_turn(frames)
 
     def closing(self) -> LazyText:
         response = self._finished()
-        return self._response_event(f"response.{response['status']}", response)
+        return self._large_event(f"response.{response['status']}", response=response)
 
     def error_frames(self, failure: ApiError) -> LazyText:
+        self.abandon()
         # The SDK raises at the first of these; agents wait for a terminal event.
         error = self.error_body(failure)["error"]
         flat = {"code": failure.code, "message": failure.message, "param": failure.param}
         failed = self._response(
             "failed", error={"code": "server_error", "message": failure.message}
         )
-        frames = self._event("error", **flat, error=error)
-        return itertools.chain([frames], self._response_event("response.failed", failed))
+        first = self._event("error", **flat, error=error)
+        return in_turn([first, self._large_event("response.failed", response=failed)])
+
+    def abandon(self) -> None:
+        """Keep the items of a stream that was cut off: its client may refer to those it saw."""
+        if self._history is not None and self._final is None and self.blocks:
+            items = [self._item(block, done=True) for block in self.blocks]
+            self.stored.keep_output(self.id, Output.of(items))
+        self._history = None
 
     def _finished(self) -> JsonObject:
+        if self._final is not None:
+            return self._final
         usage, is_cut = self.last.usage, self.last.finish_reason == "length"
-        return self._response(
+        items = [self._item(block, done=True) for block in self.blocks]
+        self._final = body = self._response(
             "incomplete" if is_cut else "completed",
-            output=[self._item(block, done=True) for block in self.blocks],
+            output=list(map(self._scored, self.blocks, items)),
             incomplete_details={"reason": "max_output_tokens"} if is_cut else None,
             usage={
                 "input_tokens": usage.prompt_tokens,
@@ -240,14 +267,27 @@ class Responses(BlockDialect):
                 "total_tokens": usage.prompt_tokens + usage.completion_tokens,
             },
         )
-
-
-def _place(block: ContentBlock) -> JsonObject:
-    place: JsonObject = {"item_id": _PREFIXES[block.kind] + block.id, "output_index": block.index}
-    return place if block.kind == "call" else place | {"content_index": 0}
+        if self._history is not None:
+            output = Output.of(items)
+            size = _BODY_BYTES + self.echoed_bytes + sum(output.sizes)
+            size += self._logprobs.size if self._logprobs else 0
+            body["store"] = self.stored.has_room(size)
+            if body["store"]:
+                self.stored.keep(self.id, StoredResponse(body, self._history, output, size))
+            self.stored.keep_output(self.id, output)
+        return body
 
 
 def _part(block: ContentBlock, text: str) -> JsonObject:
     if block.kind == "text":
         return {"type": "output_text", "text": text, "annotations": [], "logprobs": []}
     return {"type": "reasoning_text", "text": text}
+
+
+def _search_arguments(text: str) -> Any:
+    """A value, where other calls have its JSON. What is not JSON goes as the model wrote it."""
+    try:
+        to_json(value := JsonReader().parse(text or "{}"))
+    except ValueError:
+        return text
+    return value

@@ -5,14 +5,28 @@ from typing import Any
 import attrs
 
 from triolet.server.api.dialects.fields import JsonObject, read, unsupported
-from triolet.server.common.errors import invalid
+from triolet.server.api.dialects.responses_stored import StoredResponse, StoredResponses, size_of
+from triolet.server.api.dialects.responses_tools import INPUT, SEARCH, Tool, qualified, read_tools
+from triolet.server.api.encoding import RawJson, encode_once
+from triolet.server.common.errors import RequestError, invalid
+from triolet.server.common.json_limits import JsonReader, TooLarge, outweighs
+from triolet.server.text.chat import placeholder
+from triolet.server.text.prompts import too_long
+
+# What one request may take from the store, unless the context could hold more.
+MAX_RECALLED_BYTES, BYTES_PER_TOKEN = 2**22, 32
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
 
 @attrs.frozen(kw_only=True)
 class _Item:
-    type: str = "message"
+    type: str | None = None
+
+
+@attrs.frozen(kw_only=True)
+class _Reference:
+    id: str
 
 
 @attrs.frozen(kw_only=True)
@@ -24,6 +38,10 @@ class _Message:
 @attrs.frozen(kw_only=True)
 class _Part:
     type: str
+
+
+@attrs.frozen(kw_only=True)
+class _TextPart:
     text: str | None = None
     refusal: str | None = None
 
@@ -45,68 +63,165 @@ class _Call:
 
 @attrs.frozen(kw_only=True)
 class _Output:
-    call_id: str
+    call_id: str | None = None
     output: str | list[Any]
 
 
-def qualified(namespace: str, name: str) -> str:
-    return f"{namespace}.{name}" if namespace else name
+@attrs.frozen(kw_only=True)
+class _Search:
+    call_id: str | None = None  # a hosted search has none
+    tools: list[Any] | None = None
 
 
-def conversation(instructions: str | None, items: str | list[Any]) -> list[JsonObject]:
-    if not items:
-        raise invalid("input", "must not be empty")
-    messages: list[JsonObject] = []
+def encoded(value: Any, param: str) -> RawJson:
+    try:
+        return encode_once(value)
+    except ValueError:
+        raise invalid(param, "holds a number that is not finite") from None
 
-    def turn(role: str) -> JsonObject:
-        # Reasoning, text and calls are separate items of one turn. So are instructions and
-        # developer messages, of which many templates take only one.
-        if not messages or messages[-1]["role"] != role or role == "user":
+
+class Conversation:
+    """Gathers a request's messages, and the tools that they load. Runs off the event loop."""
+
+    def __init__(self, stored: StoredResponses, max_model_len: int) -> None:
+        self.loaded: list[Tool] = []
+        self._stored = stored
+        self._max_model_len = max_model_len
+        self._most_recalled = max(MAX_RECALLED_BYTES, BYTES_PER_TOKEN * max_model_len)
+        self._recalled = 0
+        self._messages: list[JsonObject] = []
+        self._definitions: list[Any] = []  # of `loaded`
+        self._unread: RequestError | None = None  # for media in the latest turn
+
+    def resume(self, previous: StoredResponse) -> None:
+        param = "previous_response_id"
+        self._recall(size_of(previous.history) + sum(previous.output.sizes), param)
+        try:
+            self._messages, definitions = JsonReader().parse("".join(previous.history.slices))
+        except TooLarge:
+            raise self._too_long(param) from None
+        self._load(definitions, param)
+        for item in previous.output.items:
+            self._add(item, param)
+
+    def extend(self, items: str | list[Any]) -> None:
+        items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+        for index, item in enumerate(items):
+            self._add(item, f"input[{index}]")
+        if self._unread is not None:
+            raise self._unread
+
+    def messages(self, instructions: str | None) -> list[JsonObject]:
+        """Instructions hold for one response, so they are no part of the history."""
+        messages = [
+            each | {"reasoning": "\n".join(each["reasoning"])} if "reasoning" in each else each
+            for each in self._messages
+        ]
+        if not instructions:
+            return messages
+        if messages and messages[0]["role"] == "system":
+            content, messages = [instructions, *messages[0]["content"]], messages[1:]
+            return [{"role": "system", "content": content}, *messages]
+        return [{"role": "system", "content": instructions}, *messages]
+
+    def called(self) -> set[str]:
+        calls = (call for message in self._messages for call in message.get("tool_calls", ()))
+        return {call["function"]["name"] for call in calls}
+
+    def history(self, most: int) -> RawJson | None:
+        """For `resume`. None if it is surely over `most` bytes, or over what `resume` takes."""
+        most = min(most, self._most_recalled)
+        history = [self._messages, self._definitions]
+        return None if outweighs(history, most // 2) else encoded(history, "input")
+
+    def _recall(self, size: int, param: str) -> None:
+        """A few bytes of a body can name a great many, over and over."""
+        self._recalled += size
+        if self._recalled > self._most_recalled:
+            raise self._too_long(param)
+
+    def _too_long(self, param: str) -> RequestError:
+        return too_long(self._max_model_len, f"more than {self._max_model_len}", param)
+
+    def _turn(self, role: str) -> JsonObject:
+        # Reasoning, text and calls are separate items of one turn. So are developer messages,
+        # of which many templates take only one.
+        if role != "system":
+            self._unread = None
+        messages = self._messages
+        if not messages or messages[-1]["role"] != role or role in ("user", "tool"):
             messages.append({"role": role, "content": []})
         return messages[-1]
 
-    if instructions:
-        turn("system")["content"].append(instructions)
-    items = [{"role": "user", "content": items}] if isinstance(items, str) else items
-    for index, item in enumerate(items):
-        param = f"input[{index}]"
-        match read(_Item, item, param).type:
+    def _add(self, item: Any, param: str) -> None:
+        kind = read(_Item, item, param).type
+        is_bare = kind is None and item.get("id") and not item.keys() & {"role", "content"}
+        match "item_reference" if is_bare else kind or "message":
+            case "item_reference":
+                found, size = self._stored.item(read(_Reference, item, param).id)
+                self._recall(size, "input")
+                self._add(found, param)
             case "message":
-                message = read(_Message, item, param)
-                role = "system" if message.role == "developer" else message.role
-                if role not in ("system", "user", "assistant"):
-                    raise invalid(f"{param}.role", "must be system, developer, user or assistant")
-                turn(role)["content"].append(_text(message.content, f"{param}.content"))
+                self._say(read(_Message, item, param), param)
             case "reasoning":
                 thought = read(_Thought, item, param)
-                if text := _text(thought.content or thought.summary or "", f"{param}.content"):
-                    turn("assistant")["reasoning"] = text
+                if text := _text(thought.content or thought.summary or "", f"{param}.content")[0]:
+                    self._turn("assistant").setdefault("reasoning", []).append(text)
             case "function_call" | "custom_tool_call":
                 call = read(_Call, item, param)
-                arguments = call.arguments if call.input is None else {"input": call.input}
-                function = {"name": qualified(call.namespace, call.name), "arguments": arguments}
-                calls = turn("assistant").setdefault("tool_calls", [])
-                calls.append({"id": call.call_id, "function": function})
+                arguments = call.arguments if call.input is None else {INPUT: call.input}
+                self._call(call.call_id, qualified(call.namespace, call.name), arguments)
             case "function_call_output" | "custom_tool_call_output":
                 output = read(_Output, item, param)
-                text = _text(output.output, f"{param}.output")
-                messages.append({"role": "tool", "tool_call_id": output.call_id, "content": text})
-            case "item_reference":
-                raise unsupported(param, "this server stores no items; send the item itself")
-            case kind:
-                raise unsupported(param, f"this server reads no items of type {kind[:40]!r}")
-    return messages
+                self._result(output.call_id, _text(output.output, f"{param}.output")[0])
+            case "tool_search_call":
+                written = encoded(item.get("arguments") or {}, f"{param}.arguments")
+                self._call(read(_Search, item, param).call_id, SEARCH, "".join(written.slices))
+            case "tool_search_output":
+                search = read(_Search, item, param)
+                names = ", ".join(self._load(search.tools or [], f"{param}.tools"))
+                self._result(search.call_id, f"Tools now available: {names or 'none'}.")
+            case "additional_tools":
+                self._load(read(_Search, item, param).tools or [], f"{param}.tools")
+            case other:
+                role = "assistant" if other.endswith("_call") else "user"
+                self._turn(role)["content"].append(placeholder(other))
+
+    def _say(self, message: _Message, param: str) -> None:
+        role = "system" if message.role == "developer" else message.role
+        if role not in ("system", "user", "assistant"):
+            raise invalid(f"{param}.role", "must be system, developer, user or assistant")
+        text, media = _text(message.content, f"{param}.content")
+        self._turn(role)["content"].append(text)
+        if media and role == "user":
+            self._unread = unsupported(media, "this server reads no images, files or audio")
+
+    def _call(self, call_id: str | None, name: str, arguments: str | JsonObject) -> None:
+        calls = self._turn("assistant").setdefault("tool_calls", [])
+        calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
+
+    def _result(self, call_id: str | None, text: str) -> None:
+        self._turn("tool").update(tool_call_id=call_id, content=text)
+
+    def _load(self, definitions: list[Any], param: str) -> list[str]:
+        tools = list(read_tools(definitions, param))
+        self._definitions += definitions
+        self.loaded += tools
+        return [tool.name for tool in tools]
 
 
-def _text(content: str | list[Any], param: str) -> str:
+def _text(content: str | list[Any], param: str) -> tuple[str, str | None]:
+    """With the place of the first part that is not text."""
     if isinstance(content, str):
-        return content
-    texts = []
+        return content, None
+    texts, media = [], None
     for index, given in enumerate(content):
-        part = read(_Part, given, where := f"{param}[{index}]")
-        if part.type not in _TEXT_PARTS:
-            raise unsupported(where, "this server reads text, and no images, files or audio")
+        if (kind := read(_Part, given, where := f"{param}[{index}]").type) not in _TEXT_PARTS:
+            texts.append(placeholder(kind))
+            media = media or where
+            continue
+        part = read(_TextPart, given, where)
         if (text := part.refusal if part.text is None else part.text) is None:
             raise invalid(f"{where}.text", "is required")
         texts.append(text)
-    return "\n".join(texts)
+    return "\n".join(texts), media

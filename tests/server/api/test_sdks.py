@@ -91,7 +91,7 @@ async def test_openai_completions_models_and_errors():
             await client.completions.create(model="other", prompt="x")
         with pytest.raises(openai.AuthenticationError):
             await client.with_options(api_key="wrong").models.list()
-        with pytest.raises(openai.BadRequestError, match="stores no responses"):
+        with pytest.raises(openai.BadRequestError, match="'resp_1' not found"):
             await client.responses.create(model="fake", input="x", previous_response_id="resp_1")
 
 
