@@ -124,8 +124,8 @@ class Responses(ResponsesEndpoint, BlockDialect):
         return itertools.chain([f"event: {kind}\ndata: "], json_pieces(data), ["\n\n"])
 
     def _response(self, status: str, **fields: Any) -> JsonObject:
-        head = {"id": self.id, "object": "response", "created_at": self.created, "status": status}
-        head |= {"model": self.core.name, "store": self._history is not None}
+        head: JsonObject = {"id": self.id, "object": "response", "created_at": self.created}
+        head |= {"status": status, "model": self.core.name, "store": self._history is not None}
         unset: JsonObject = {"output": [], "error": None, "incomplete_details": None, "usage": None}
         return head | self._settings | unset | fields
 

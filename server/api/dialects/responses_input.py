@@ -15,6 +15,7 @@ from triolet.server.text.prompts import too_long
 
 # What one request may take from the store, unless the context could hold more.
 MAX_RECALLED_BYTES, BYTES_PER_TOKEN = 2**22, 32
+MAX_ITEMS = 2**16  # in its input, likewise
 
 _TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
@@ -106,6 +107,8 @@ class Conversation:
 
     def extend(self, items: str | list[Any]) -> None:
         items = [{"role": "user", "content": items}] if isinstance(items, str) else items
+        if len(items) > max(MAX_ITEMS, self._max_model_len):
+            raise self._too_long("input")
         for index, item in enumerate(items):
             self._add(item, f"input[{index}]")
         if self._unread is not None:

@@ -138,6 +138,12 @@ async def test_logprobs_are_those_of_the_messages_tokens(reply):
         assert [entry for event in deltas for entry in event["logprobs"]] == part["logprobs"]
 
 
+async def test_too_many_items_are_refused_before_any_is_read():
+    async with open_scripted() as model:
+        answer = await model.ask([{}] * (2**16 + 1))
+        assert (answer.error["code"], answer.error["param"]) == ("context_length_exceeded", "input")
+
+
 async def test_include_asks_for_logprobs_with_no_alternatives():
     async with open_scripted() as model:
         (item,) = (await model.ask(include=["message.output_text.logprobs"])).json["output"]
