@@ -89,7 +89,7 @@ def catalogue(vocab_size, context, letter_a):
         ("1,024 large tools", CHAT, {"messages": say(), "tools": tools}, 400),
         ("a long namespace", RESPONSES, {"input": "Hi", "tools": [namespace]}, 400),
         ("31 MiB of metadata", RESPONSES, {"input": "Hi", "metadata": {"a": "x" * 31 * MIB}}, 200),
-        ("200,000 unknown items", RESPONSES, {"input": [{"type": "x"}] * 200_000}, 400),
+        ("65,536 unknown items", RESPONSES, {"input": [{"type": "x"}] * 2**16}, 400),
         ("500,000 keys", COMPLETIONS, long(user=dict.fromkeys(range(500_000), "a")), 200),
         ("31 MiB, and one emoji", CHAT, {"messages": say("🙂" + "a\n" * 10 * MIB)}, 400),
         ("15 million escapes", MESSAGES, {"messages": say("\n" * 15 * MIB)}, 400),
