@@ -149,7 +149,8 @@ class Responses(ResponsesEndpoint, BlockDialect):
         item: JsonObject = {"id": self._id(block), "type": _KINDS[kind][0], "status": status}
         if block.kind != "call":
             item["content"] = [_part(block, content)] if done else []
-            return item | ({"role": "assistant"} if kind == "text" else {"summary": []})
+            rest: JsonObject = {"role": "assistant"} if kind == "text" else {"summary": []}
+            return item | rest
         item["call_id"] = f"call_{block.id}"
         if kind == SEARCH:
             return item | {"execution": "client", "arguments": _search_arguments(content)}
