@@ -2,8 +2,11 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any
 
+# Tuned with tests/measure/tool_tasks.py. A small model repeats any tag that wraps a result, and
+# without the examples it calls a function for every question.
 GUIDE = """You can call these functions:
 <tools>
 {tools}
@@ -12,31 +15,26 @@ To call one, reply with its name and arguments in this form:
 <tool_call>
 {"name": "function name", "arguments": {"parameter": "value"}}
 </tool_call>
-Its result comes back between <tool_response> and </tool_response>."""
-RESULT = "<tool_response>\n{result}\n</tool_response>"
+Once you have the result, answer in words. Most messages need no function: reply to those as usual. \
+For example:
+User: Who painted the Mona Lisa?
+Assistant: Leonardo da Vinci painted it.
+User: What is the longest river in Africa?
+Assistant: The Nile."""
+AFTER_RESULTS = "If that is all you need, please tell me in words what it means for my request."
 
 
 def spell_out(
     messages: Sequence[dict[str, Any]], tools: Sequence[Mapping[str, Any]]
 ) -> list[dict[str, Any]]:
     """Put tools, calls and results into plain turns, for a template that knows none of them."""
-    turns: list[tuple[dict[str, Any], list[str]]] = []
-    after_result = False
-    for message in messages:
-        is_result = message["role"] == "tool"
+    plain: list[dict[str, Any]] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            result = RESULT.replace("{result}", message["content"])
-            message = {"role": "user", "content": result}
-        elif calls := message.get("tool_calls"):
-            written = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
-            content = "\n".join(filter(None, [message["content"], *written]))
-            message = {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
-        # Many templates want turns to alternate.
-        texts = turns.pop()[1] if after_result and message["role"] == "user" else []
-        texts.append(message["content"])
-        turns.append((message, texts))
-        after_result = is_result
-    plain = [message | {"content": "\n".join(texts)} for message, texts in turns]
+            results = [f"Here is the result:\n{message['content']}" for message in run]
+            plain.append({"role": "user", "content": "\n\n".join([*results, AFTER_RESULTS])})
+        else:
+            plain += map(_with_calls_as_text, run)
     if not tools:
         return plain
     listing = "\n".join(_json(tool["function"]) for tool in tools)
@@ -45,6 +43,14 @@ def spell_out(
     if first["role"] == "system":
         return [first | {"content": f"{first['content']}\n\n{guide}"}, *plain[1:]]
     return [{"role": "system", "content": guide}, *plain]
+
+
+def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    if not (calls := message.get("tool_calls")):
+        return message
+    written = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
+    content = "\n".join(filter(None, [message["content"], *written]))
+    return {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
 
 
 def _json(value: Any) -> str:
