@@ -136,16 +136,19 @@ def _check_grammar_size(characters: int) -> None:
 
 
 def _structured_outputs(value: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
-    """One key, whose value nobody can change afterwards: a schema becomes its JSON."""
+    """One kind, whose value nobody can change afterwards: a schema becomes its JSON."""
     name = "structured_outputs"
     if value is None:
         return None
-    given = value.items() if isinstance(value, Mapping) else ()
-    match [(kind, spec) for kind, spec in given if spec is not None and spec is not False]:
+    given = dict(value) if isinstance(value, Mapping) else {}
+    if not isinstance(strict := given.pop("strict", None), bool | None):
+        raise _refusal(name, "given true or false as strict", strict)
+    match [(kind, spec) for kind, spec in given.items() if spec is not None and spec is not False]:
         case [("json", Mapping() | str() as schema)]:
             try:
                 schema = JsonReader().parse(schema) if isinstance(schema, str) else schema
-                return MappingProxyType({"json": write_json(schema, MAX_GRAMMAR_CHARACTERS)})
+                kept = {"json": write_json(schema, MAX_GRAMMAR_CHARACTERS)}
+                return MappingProxyType({**kept, "strict": True} if strict else kept)
             except (TooDeep, TooLarge) as error:
                 raise _too_large(f"its schema {error}") from None
             except (TypeError, ValueError, RecursionError) as error:
@@ -185,6 +188,7 @@ class Sampling:
     logprobs: int | None = _integer(None, 0, MAX_LOGPROBS)
     prompt_logprobs: int | None = _integer(None, 0, MAX_LOGPROBS)
     # {"json": schema}, {"json_object": True}, {"regex": ...}, {"choice": [...]} or {"grammar": ...}
+    # With "strict": True, a schema is refused if any of its keywords cannot be enforced.
     structured_outputs: Mapping[str, Any] | None = attrs.field(
         default=None, converter=_structured_outputs, hash=False
     )

@@ -60,6 +60,7 @@ class SharedFields(SamplingFields):
 @attrs.frozen(kw_only=True)
 class _Schema:
     schema: JsonObject | None = None
+    strict: bool = False
 
 
 @attrs.frozen(kw_only=True)
@@ -67,6 +68,7 @@ class _Format:
     type: str
     json_schema: _Schema | None = None
     schema: JsonObject | None = None  # where the Responses and Anthropic dialects put it
+    strict: bool = False
 
 
 def read_format(given: JsonObject | None, param: str) -> JsonObject | None:
@@ -78,7 +80,8 @@ def read_format(given: JsonObject | None, param: str) -> JsonObject | None:
         raise invalid(f"{param}.type", "must be text, json_object or json_schema")
     if wanted.type == "json_schema" and schema is None:
         raise invalid(param, "of type json_schema needs a schema")
-    return {"json_object": True} if schema is None else {"json": schema}
+    strict = wanted.strict or (wanted.json_schema is not None and wanted.json_schema.strict)
+    return {"json_object": True} if schema is None else {"json": schema, "strict": strict}
 
 
 def _token_keys(bias: dict[str, float] | None) -> dict[int, float] | None:
