@@ -56,7 +56,7 @@ class Access:
         if not self._lists(origin := request.headers.get("Origin", "")):
             return headers
         headers["Access-Control-Allow-Origin"] = origin
-        headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id"
+        headers["Access-Control-Expose-Headers"] = "Retry-After, X-Request-Id, X-Relaxed-Keywords"
         if is_preflight(request):
             headers["Access-Control-Allow-Methods"] = "GET, POST"
             headers["Access-Control-Allow-Private-Network"] = "true"
