@@ -117,6 +117,7 @@ class Exchange:
             read = endpoint.read
             endpoint.request = await core.prepare(lambda: read(self._parse(body)), large=large)
         reserve_echo(endpoint.echoed_bytes)
+        self._responder.note_relaxed(endpoint.request.relaxed)
         return await self._generate(endpoint)
 
     def _parse(self, raw: bytearray) -> JsonObject:

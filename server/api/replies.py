@@ -1,16 +1,19 @@
 """Writes a reply to an ASGI server, whole or as server-sent events."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
+from urllib.parse import quote
 
 import trio
 
 from triolet.server.api.encoding import LazyText, Outbox
 from triolet.server.api.errors import ApiError
 from triolet.server.api.request_log import RequestLog
+from triolet.server.text.grammar.schemas import MORE
 
 RETRY_AFTER = 1  # seconds
 MAX_BACKLOG_BYTES = 64 * 2**20  # of a stream, beyond what the transport holds
+MAX_RELAXED_BYTES = 2048  # nginx has 4 KiB for all of a reply's headers
 
 Headers = list[tuple[bytes, bytes]]
 
@@ -41,6 +44,16 @@ class Responder:
         self.send_now = send_now  # only our own transport has it
         self._headers = headers
         self._log = log
+
+    def note_relaxed(self, keywords: Sequence[str]) -> None:
+        """Tell the client which keywords of its schemas are not enforced."""
+        # They hold the client's own property names, which may be any text.
+        value = ", ".join(quote(each, safe="#/$:", errors="replace") for each in keywords)
+        if len(value) > MAX_RELAXED_BYTES:
+            whole = value[: MAX_RELAXED_BYTES - len(MORE)].split(", ")[:-1]
+            value = ", ".join([*whole, MORE])
+        if value:
+            self._headers = [*self._headers, (b"x-relaxed-keywords", value.encode())]
 
     async def send_head(self, status: int, headers: Headers) -> None:
         self._log.status = status

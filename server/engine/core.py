@@ -21,6 +21,7 @@ from triolet.server.engine.options import EngineOptions
 from triolet.server.engine.request import Inputs, Request, build_request
 from triolet.server.text.grammar.compiler import GrammarCompiler
 from triolet.server.text.grammar.process import GrammarRefused
+from triolet.server.text.grammar.schemas import enforceable
 from triolet.server.text.grammar.writing import write_grammar
 from triolet.server.text.prompts import PromptEncoder
 from triolet.server.text.template import PLAIN, ReplyFormat
@@ -78,8 +79,9 @@ class EngineCore:
         request = await self.off_loop(partial(self._build, read), large=large)
         if not request.needs_grammar:
             return request
-        grammar = await self._compile(request.sampling.structured_outputs, request.reply_format)
-        return attrs.evolve(request, grammar=grammar)
+        structure = request.sampling.structured_outputs
+        grammar, relaxed = await self._compile(structure, request.reply_format)
+        return attrs.evolve(request, grammar=grammar, relaxed=relaxed)
 
     def admit(self, request: Request, *, packed: bool = True) -> Admission:
         return Admission(self._bridge, self.encoder.vocabulary, request, self._serve_masks, packed)
@@ -89,7 +91,11 @@ class EngineCore:
         self._bridge.check_size(len(inputs.prompts) * inputs.n)
         return build_request(inputs, self.encoder, self._defaults, self.capacity)
 
-    async def _compile(self, structure: Mapping[str, Any] | None, reply_format: ReplyFormat) -> str:
+    async def _compile(
+        self, structure: Mapping[str, Any] | None, reply_format: ReplyFormat
+    ) -> tuple[str, tuple[str, ...]]:
+        """The grammar, and the keywords that it does not enforce."""
+
         def token_of(marker: str) -> int | None:
             token: int | None = self.encoder.need_backend("messages").token_to_id(marker)
             return token if token in special else None
@@ -97,9 +103,10 @@ class EngineCore:
         try:
             self._bridge.check_open()
             special = await self._grammars.special_tokens()
-            grammar = await self.off_loop(partial(write_grammar, structure, reply_format, token_of))
-            await self._grammars.check(grammar)
-            return grammar
+            held = await enforceable(structure, reply_format, self._grammars, self.off_loop)
+            write = partial(write_grammar, held.structure, held.reply_format, token_of)
+            await self._grammars.check(grammar := await self.off_loop(write))
+            return grammar, held.relaxed
         except OSError as error:
             self._bridge.check_open()
             raise OverloadedError(f"The server cannot compile a grammar now: {error}") from None

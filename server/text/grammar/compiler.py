@@ -2,8 +2,10 @@
 
 import copy
 import json
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager, closing
+from functools import partial
+from typing import TypeVar
 from weakref import WeakValueDictionary
 
 import attrs
@@ -15,6 +17,7 @@ from triolet.server.text.grammar.process import (
     GrammarRefused,
     Lost,
     OutOfTime,
+    SchemaRefused,
     open_first_process,
 )
 
@@ -22,6 +25,9 @@ QUICK_SECONDS = 0.25  # of processor time. A grammar that needs more starts agai
 MOST_SECONDS = 10.0
 CACHED_GRAMMARS = 32
 CACHED_BYTES = 256 * 2**20
+
+T = TypeVar("T")
+Relaxed = tuple[str, list[str]]  # a schema that compiles, and the keywords that it has lost
 
 
 @attrs.define(eq=False)
@@ -60,6 +66,7 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._index: _Index | None = None
         self._cache: dict[str, _Compiled] = {}  # the least lately used first
+        self._relaxed: dict[str, list[Relaxed]] = {}  # likewise
         self._locks: WeakValueDictionary[str, trio.Lock] = WeakValueDictionary()
         # Apart, so that an ordinary schema never waits behind costly ones.
         self._quick, self._slow = trio.CapacityLimiter(4), trio.CapacityLimiter(2)
@@ -67,6 +74,22 @@ class GrammarCompiler:
     async def special_tokens(self) -> frozenset[int]:
         """Those that no text in a grammar can match."""
         return (await self._indexed()).special
+
+    async def relax(self, job: str, count: int) -> list[Relaxed]:
+        """`job` is the JSON that `worker.relax_schemas` takes, with `count` schemas."""
+        async with self._locks.setdefault(job, trio.Lock()):
+            if (results := self._relaxed.pop(job, None)) is None:
+                done: list[Relaxed] = []
+                await self._indexed()  # its failure is no schema's
+                try:
+                    await self._in_time(partial(self._try_relaxing, job, count, done))
+                except GrammarRefused as error:
+                    raise SchemaRefused(str(error), len(done)) from None
+                results = done
+            self._relaxed[job] = results
+            if len(self._relaxed) > CACHED_GRAMMARS:
+                del self._relaxed[next(iter(self._relaxed))]
+            return results
 
     async def check(self, grammar: str) -> None:
         async with self._compiled(grammar):
@@ -86,7 +109,7 @@ class GrammarCompiler:
             if (entry := self._cache.pop(grammar, None)) is None or entry.process.has_ended():
                 if entry is not None:
                     entry.process.close()
-                entry = await self._compile(grammar)
+                entry = await self._in_time(partial(self._try, grammar))
             self._cache[grammar] = entry
             entry.users += 1
         try:
@@ -95,23 +118,38 @@ class GrammarCompiler:
             entry.users -= 1
             self._evict()
 
-    async def _compile(self, grammar: str) -> _Compiled:
+    async def _in_time(self, attempt: Callable[[float, bool], Awaitable[T]]) -> T:
         await self._indexed()  # first, and outside the limits: it is no fault of this grammar's
         try:
             async with self._quick:
-                return await self._try(grammar, QUICK_SECONDS, slow=False)
+                return await attempt(QUICK_SECONDS, False)
         except OutOfTime:
             pass
         try:
             async with self._slow:
-                return await self._try(grammar, MOST_SECONDS, slow=True)
+                return await attempt(MOST_SECONDS, True)
         except OutOfTime:
             raise GrammarRefused(f"it takes more than {MOST_SECONDS:g} s to compile") from None
 
-    async def _try(self, grammar: str, seconds: float, *, slow: bool) -> _Compiled:
+    async def _fork(self) -> GrammarProcess:
         index = (await self._indexed()).process
         assert index is not None
-        process = await index.fork()
+        return await index.fork()
+
+    async def _try_relaxing(
+        self, job: str, count: int, done: list[Relaxed], seconds: float, slow: bool
+    ) -> None:
+        """Results come one by one, so `done` shows which schema a process died of."""
+        done.clear()
+        with closing(await self._fork()) as process:
+            await process.send(json.dumps({"job": job, "seconds": seconds, "slow": slow}).encode())
+            for _ in range(count):
+                await trio.lowlevel.checkpoint()  # a result that has already come has none
+                schema, pointers = await process.receive()
+                done.append((schema, pointers))
+
+    async def _try(self, grammar: str, seconds: float, slow: bool) -> _Compiled:
+        process = await self._fork()
         try:
             message = {"grammar": grammar, "seconds": seconds, "slow": slow}
             await process.send(json.dumps(message).encode())
@@ -167,6 +205,5 @@ class GrammarCompiler:
             "tokenizer": self._tokenizer.to_str(),
             "size": max(self._vocab_size, self._tokenizer.get_vocab_size()),
             "end_tokens": self._end_tokens,
-            "added_tokens": list(self._tokenizer.get_added_tokens_decoder()),
         }
         return json.dumps(message).encode()

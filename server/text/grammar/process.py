@@ -25,6 +25,14 @@ class OutOfTime(GrammarRefused):
     pass
 
 
+class SchemaRefused(GrammarRefused):
+    """The fault is in one of several schemas."""
+
+    def __init__(self, problem: str, index: int) -> None:
+        super().__init__(problem)
+        self.index = index
+
+
 class Lost(OSError):
     """The process, or the one that should have forked it, is gone through no fault of a grammar."""
 

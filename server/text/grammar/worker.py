@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import resource
 import signal
 import socket
@@ -12,11 +13,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper, regex_to_lark
+from llguidance.gbnf_to_lark import gbnf_to_lark
+from tokenizers import Tokenizer
 
 from triolet.server.text.grammar.forking import serve_forks
 from triolet.server.text.grammar.frames import HEADER, FrameKind, frame
+from triolet.server.text.grammar.relaxing import relax
+from triolet.server.text.grammar.tokens import GrammarTokens
 
 MAX_MEMORY = 2**30  # beyond the vocabulary's index
 SLOW_MASK_SECONDS = 0.02
@@ -27,16 +31,23 @@ NICENESS = 10  # a tenth of a core that the engine also wants
 _LIMITS = LLParserLimits(
     max_items_in_row=2**22, step_max_items=2**40, step_lexer_fuel=2**40, verbose_errors=False
 )
+# The first rule tells them apart: Lark's has a single colon.
+_GBNF = re.compile(r"(?:\s|#[^\r\n]*+)*+[\w-]+\s*::=")
+# A token's name, or a string, comment or regex, inside which there are no names.
+_LARK_WORD = re.compile(r'<[^<>\s]+>|"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
 
 
 def index_vocabulary(engine: socket.socket) -> None:
     given = _receive(engine)
-    index = LLTokenizer(given.pop("tokenizer"), given["size"], given["end_tokens"])
-    _send(engine, [token for token in given["added_tokens"] if index.is_special_token(token)])
-    serve_forks(engine, _reporting(partial(compile_grammar, index)))
+    ends = given["end_tokens"]
+    tokens = GrammarTokens(Tokenizer.from_str(given.pop("tokenizer")), given["size"], ends)
+    index = LLTokenizer(TokenizerWrapper(tokens), eos_token=ends)
+    _send(engine, tokens.special_token_ids)
+    serve_forks(engine, _reporting(partial(compile_grammar, index, tokens.ordinary_added)))
 
 
-def compile_grammar(index: LLTokenizer, engine: socket.socket) -> None:
+def compile_grammar(index: LLTokenizer, added: dict[str, int], engine: socket.socket) -> None:
+    """Or relax schemas, under the same limits."""
     inherited = _peak_memory()
     with suppress(ValueError, OSError):  # the limit is lower already
         resource.setrlimit(resource.RLIMIT_DATA, (inherited + MAX_MEMORY,) * 2)
@@ -46,11 +57,34 @@ def compile_grammar(index: LLTokenizer, engine: socket.socket) -> None:
     if given["slow"]:
         os.nice(NICENESS)
     with _time_limit(given["seconds"]):
-        source = json.dumps({"grammars": list(map(_converted, json.loads(given["grammar"])))})
+        if "job" in given:
+            relax_schemas(engine, **json.loads(given["job"]))
+            return
+        parts = [_converted(part, added) for part in json.loads(given["grammar"])]
+        source = json.dumps({"grammars": parts})
         compiled = LLMatcher(index, source, log_level=0, limits=_LIMITS)
         _mask(compiled)  # a grammar that allows nothing shows it only now
     _send(engine, _peak_memory() - inherited)
     serve_forks(engine, _reporting(partial(compute_masks, compiled)))
+
+
+def relax_schemas(
+    engine: socket.socket, schemas: list[tuple[str, bool]], room: int, most: int
+) -> None:
+    """Each schema comes with its `strict`. Together the results have at most `room` characters,
+    and `most` relaxed keywords."""
+    for text, strict in schemas:
+        schema, pointers = relax(json.loads(text), strict, _problem_of)
+        if (room := room - len(text := json.dumps(schema))) < 0:
+            raise ValueError("the grammar grows too large")
+        _send(engine, [text, pointers[:most]])
+        most = max(0, most - len(pointers))
+
+
+def _problem_of(schema: str) -> str | None:
+    grammar = f'{{"grammars": [{{"json_schema": {schema}}}]}}'
+    failed, messages = LLMatcher.validate_grammar_with_warnings(grammar, limits=_LIMITS)
+    return messages[0] if failed else None
 
 
 def compute_masks(compiled: LLMatcher, engine: socket.socket) -> None:
@@ -71,11 +105,14 @@ def compute_masks(compiled: LLMatcher, engine: socket.socket) -> None:
                 os.nice(NICENESS)
 
 
-def _converted(part: dict[str, Any]) -> dict[str, Any]:
+def _converted(part: dict[str, Any], added: dict[str, int]) -> dict[str, Any]:
     if "regex" in part:
         part["lark_grammar"] = f"start: /{regex_to_lark(part.pop('regex'), 'dw')}/"
     elif "lark_or_gbnf" in part:
-        part["lark_grammar"] = any_to_lark(part.pop("lark_or_gbnf"))
+        lark = gbnf_to_lark(text) if _GBNF.match(text := part.pop("lark_or_gbnf")) else text
+        # llguidance knows only special tokens by name, and `<think>` is often an ordinary one.
+        named = {name: f"<[{token}]>" for name, token in added.items() if name.startswith("<")}
+        part["lark_grammar"] = _LARK_WORD.sub(lambda word: named.get(word[0], word[0]), lark)
     return part
 
 
