@@ -75,7 +75,7 @@ class Rewriting:
         for keyword in UNSUPPORTED:
             if keyword in schema and says_nothing(keyword, schema):
                 del schema[keyword]
-        own = {k: schema[k] for k in ("type", "required") if k in schema}
+        own: Schema = {k: schema[k] for k in ("type", "required") if k in schema}
         if "not" in schema and (types := self._types_left(schema, path)) is not None:
             if not types:
                 return False

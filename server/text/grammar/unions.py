@@ -18,7 +18,9 @@ def is_disjoint(
     schema: Schema, path: Path, references: References, compiles: Callable[[Schema], bool]
 ) -> bool:
     """`schema` has the `oneOf`."""
-    constants = [b.get("const", {}) if isinstance(b, dict) else {} for b in schema["oneOf"]]
+    constants: list[Any] = [
+        b.get("const", {}) if isinstance(b, dict) else {} for b in schema["oneOf"]
+    ]
     if not any(isinstance(constant, dict | list) for constant in constants):
         return len(set(constants)) == len(constants)  # llguidance cannot tell numbers apart
     branches = [
@@ -34,7 +36,7 @@ def _outline(given: Any, path: Path, references: References, levels: int, hops: 
     if isinstance(given, bool):
         return given
     schema = constraints_of(given, path)
-    outline = {k: schema[k] for k in ("type", "const", "enum", "required") if k in schema}
+    outline: Schema = {k: schema[k] for k in ("type", "const", "enum", "required") if k in schema}
     if levels:
         outline["properties"] = {
             key: _outline(each, (*path, "properties", key), references, levels - 1, _HOPS)
