@@ -4,11 +4,15 @@ Given a tokenizer's JSON instead, llguidance takes every added token in angle br
 one, which no text can match. Gemma's `<b>` is such a token.
 """
 
+from itertools import pairwise
+from os.path import commonprefix
+
 from tokenizers import Tokenizer
 
 from triolet.server.text.vocabulary import Vocabulary
 
 _LEAD = "\x02"  # takes the space that some tokenizers put first, and merges with nothing
+_LOOKBACK = 4  # forced tokens that llguidance will give back, for a longer one that they begin
 
 
 class GrammarTokens:
@@ -44,6 +48,15 @@ class GrammarTokens:
             if b"".join([self.tokens[t] for t in rest]) == text and self._special.isdisjoint(rest):
                 return rest
         return self._greedy(text)  # the tokenizer would change it, as by normalizing
+
+    def may_force(self, lark: str) -> bool:
+        """Not if the grammar has added tokens that begin alike, as DeepSeek's call markers do.
+
+        llguidance would force the start that they share in pieces, and so rule out both.
+        """
+        named = sorted(name.encode() for name in self.ordinary_added if name in lark)
+        starts = map(commonprefix, pairwise(named))
+        return all(len(self(start)) <= _LOOKBACK for start in starts if start)
 
     def _greedy(self, text: bytes) -> list[int]:
         tokens, start = [], 0

@@ -43,10 +43,10 @@ def index_vocabulary(engine: socket.socket) -> None:
     tokens = GrammarTokens(Tokenizer.from_str(given.pop("tokenizer")), given["size"], ends)
     index = LLTokenizer(TokenizerWrapper(tokens), eos_token=ends)
     _send(engine, tokens.special_token_ids)
-    serve_forks(engine, _reporting(partial(compile_grammar, index, tokens.ordinary_added)))
+    serve_forks(engine, _reporting(partial(compile_grammar, index, tokens)))
 
 
-def compile_grammar(index: LLTokenizer, added: dict[str, int], engine: socket.socket) -> None:
+def compile_grammar(index: LLTokenizer, tokens: GrammarTokens, engine: socket.socket) -> None:
     """Or relax schemas, under the same limits."""
     inherited = _peak_memory()
     with suppress(ValueError, OSError):  # the limit is lower already
@@ -60,7 +60,7 @@ def compile_grammar(index: LLTokenizer, added: dict[str, int], engine: socket.so
         if "job" in given:
             relax_schemas(engine, **json.loads(given["job"]))
             return
-        parts = [_converted(part, added) for part in json.loads(given["grammar"])]
+        parts = [_converted(part, tokens) for part in json.loads(given["grammar"])]
         source = json.dumps({"grammars": parts})
         compiled = LLMatcher(index, source, log_level=0, limits=_LIMITS)
         _mask(compiled)  # a grammar that allows nothing shows it only now
@@ -105,14 +105,16 @@ def compute_masks(compiled: LLMatcher, engine: socket.socket) -> None:
                 os.nice(NICENESS)
 
 
-def _converted(part: dict[str, Any], added: dict[str, int]) -> dict[str, Any]:
+def _converted(part: dict[str, Any], tokens: GrammarTokens) -> dict[str, Any]:
     if "regex" in part:
         part["lark_grammar"] = f"start: /{regex_to_lark(part.pop('regex'), 'dw')}/"
     elif "lark_or_gbnf" in part:
         lark = gbnf_to_lark(text) if _GBNF.match(text := part.pop("lark_or_gbnf")) else text
         # llguidance knows only special tokens by name, and `<think>` is often an ordinary one.
-        named = {name: f"<[{token}]>" for name, token in added.items() if name.startswith("<")}
+        named = {name: f"<[{t}]>" for name, t in tokens.ordinary_added.items() if name[0] == "<"}
         part["lark_grammar"] = _LARK_WORD.sub(lambda word: named.get(word[0], word[0]), lark)
+    if "lark_grammar" in part and not tokens.may_force(part["lark_grammar"]):
+        part["lark_grammar"] += '\n%llguidance {"no_forcing": true}'
     return part
 
 

@@ -12,6 +12,7 @@ from triolet.server.text.grammar.tokens import GrammarTokens
 from triolet.server.text.grammar.worker import _converted
 
 END = "<|im_end|>"
+ALIKE = ["<calls_begin>", "<calls_end>"]
 
 
 def byte_level():
@@ -33,13 +34,15 @@ def sentencepiece():
 def said(request):
     """The tokens of a reply, from a model that takes the longest allowed start of `text`."""
     tokenizer = request.param()
-    tokenizer.add_tokens([AddedToken(each, normalized=False) for each in ("<b>", "</b>", "<é>")])
+    tokenizer.add_tokens(
+        [AddedToken(each, normalized=False) for each in ("<b>", "</b>", "<é>", *ALIKE)]
+    )
     end = tokenizer.token_to_id(END)
     tokens = GrammarTokens(tokenizer, tokenizer.get_vocab_size() + 3, [end])
     index = LLTokenizer(TokenizerWrapper(tokens), eos_token=[end])
 
     def said(structure, text):
-        part = _converted(answer_part(structure), tokens.ordinary_added)
+        part = _converted(answer_part(structure), tokens)
         matcher = LLMatcher(index, json.dumps({"grammars": [part]}), log_level=0)
         rest, pieces = text.encode(), []
         while rest:
@@ -60,6 +63,13 @@ def said(request):
 @pytest.mark.parametrize("structure", [{"choice": ["<b>yes</b>"]}, {"regex": "<b>.+</b>"}])
 def test_an_ordinary_added_token_is_text_and_stays_one_token(said, structure):
     assert said(structure, "<b>yes</b>") == [b"<b>", b"y", b"e", b"s", b"</b>"]
+
+
+@pytest.mark.parametrize("marker", ALIKE)
+def test_so_do_added_tokens_that_begin_alike(said, marker):
+    assert said({"choice": ALIKE}, marker) == [marker.encode()]
+    either = f'root ::= "{ALIKE[0]}" | "{ALIKE[1]}"'
+    assert said({"grammar": either}, marker) == [marker.encode()]
 
 
 @pytest.mark.parametrize("text", [" yes yes", "e\u0301🙂", f"y{END}", "<é>"])
