@@ -63,7 +63,7 @@ class Access:
             return headers
         headers["Access-Control-Allow-Origin"] = origin
         headers["Access-Control-Expose-Headers"] = (
-            "Request-Id, Retry-After, X-Request-Id, X-Should-Retry"
+            "Request-Id, Retry-After, X-Relaxed-Keywords, X-Request-Id, X-Should-Retry"
         )
         if is_preflight(request):
             headers["Access-Control-Allow-Methods"] = "GET, POST, DELETE"
