@@ -15,7 +15,10 @@ PLACEHOLDER = -1
 FAILED = -1
 """In a step's results: this row's logits were not finite."""
 
-Ending = Literal["stop", "length", "error"]
+DEAD_END = -2
+"""Likewise: they were finite, but the request's own settings forbid every token."""
+
+Ending = Literal["stop", "length", "error", "dead end"]
 
 
 @attrs.frozen

@@ -4,7 +4,7 @@ from collections import abc
 
 import attrs
 
-from triolet.scheduler.batch import FAILED, Ending, Job
+from triolet.scheduler.batch import DEAD_END, Ending, Job
 from triolet.scheduler.drafts import Drafter
 from triolet.scheduler.hashing import block_digests, root_digest
 
@@ -76,8 +76,8 @@ class Sequence:
         for token in drawn:
             if count and tokens[-1] != run[count]:
                 break
-            if token == FAILED:
-                return count, "error"
+            if token < 0:
+                return count, "dead end" if token == DEAD_END else "error"
             tokens.append(token)
             count += 1
             if token in self.job.stop_ids:

@@ -9,11 +9,17 @@ import attrs
 import trio
 
 from triolet.model.runtime.interface import Capacity, Runner, Sampled, TokenMask
-from triolet.scheduler.batch import Ending, Progress, Statistics
+from triolet.scheduler.batch import Progress, Statistics
 from triolet.scheduler.scheduler import Scheduler
-from triolet.server.common.errors import EngineError, GenerationError, OverloadedError, RequestError
+from triolet.server.common.errors import (
+    EngineError,
+    GenerationError,
+    GrammarError,
+    OverloadedError,
+    RequestError,
+)
 from triolet.server.engine.flushing import FlushClock
-from triolet.server.engine.lease import Lease
+from triolet.server.engine.lease import Lease, Outcome
 from triolet.server.engine.loop import StepLoop
 from triolet.server.engine.messages import (
     Abort,
@@ -33,7 +39,10 @@ OpenRunner = Callable[[Callable[[], None]], AbstractContextManager[Runner]]
 TICKS_TO_FROZEN = 8
 TICKS_TO_UNHEALTHY = 2
 
-NOT_FINITE = "No token could be chosen: the logits were not finite, or every token was forbidden."
+NOT_FINITE = "No token could be chosen: the logits were not finite."
+NOTHING_ALLOWED = (
+    "No token could be chosen: allowed_token_ids, bad_words or a grammar forbids each."
+)
 
 
 class _StoppedWhileLoading(BaseException):
@@ -244,12 +253,16 @@ class Bridge:
                 held[sequence_id] = lease
                 continue
             lease.cached_tokens = cached_tokens
-            self._report(lease, ending, GenerationError(NOT_FINITE) if ending == "error" else None)
+            if ending == "dead end":
+                self._report(lease, "error", GrammarError(NOTHING_ALLOWED))
+            else:
+                error = GenerationError(NOT_FINITE) if ending == "error" else None
+                self._report(lease, ending, error)
             if ending is not None:
                 self._end_lease(sequence_id)
 
     def _report(
-        self, lease: Lease, ending: Ending | None = None, error: GenerationError | None = None
+        self, lease: Lease, ending: Outcome | None = None, error: GenerationError | None = None
     ) -> None:
         if lease.tokens or lease.prompt_scores or ending:
             try:

@@ -3,14 +3,15 @@
 import math
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import trio
 
 from triolet.model.runtime.interface import Score
-from triolet.scheduler.batch import Ending
 from triolet.server.common.errors import GenerationError
 from triolet.server.engine.messages import MaskRequest
+
+Outcome = Literal["stop", "length", "error"]
 
 
 class Report(NamedTuple):
@@ -20,7 +21,7 @@ class Report(NamedTuple):
     scores: Sequence[Score]  # of those, if the request asked for logprobs
     prompt_scores: Sequence[Score]
     cached_tokens: int
-    ending: Ending | None
+    ending: Outcome | None
     error: GenerationError | None
 
 
@@ -60,7 +61,7 @@ class Lease:
                 self._channel[0].close()
         return self._channel
 
-    def take_report(self, ending: Ending | None, error: GenerationError | None) -> Report:
+    def take_report(self, ending: Outcome | None, error: GenerationError | None) -> Report:
         news = self.tokens, self.scores, self.prompt_scores, self.cached_tokens
         self.has_reported_a_token |= bool(self.tokens)
         self.tokens, self.scores, self.prompt_scores = [], [], []
