@@ -16,6 +16,8 @@ from triolet.model.networks.shard import check_ranks
 from triolet.model.options import ModelOptions
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# Of subfolders, only templates are wanted: additional_chat_templates/ has the one for tools.
+_NESTED = ["*/*.json"]
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 
@@ -61,7 +63,7 @@ def _download(name: str, revision: str | None, patterns: list[str], bar: Any = N
             name,
             revision=revision,
             allow_patterns=patterns,
-            ignore_patterns=["*/*"],
+            ignore_patterns=_NESTED if patterns is _SMALL_FILES else ["*/*"],
             tqdm_class=bar,
         )
     except errors.GatedRepoError as error:

@@ -1,24 +1,29 @@
 """Reads a model's tokenizer and chat template."""
 
+import logging
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tokenizers import Tokenizer
+
 from triolet.model.errors import LoadError, one_line
+from triolet.server.text.control_tokens import encode
+from triolet.server.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+logger = logging.getLogger("triolet.engine")
+
+_SAMPLES = ("Hello, big world!", "if x:\n    y = [1, 23]\n", "naïve 世界 🙂")
+
 
 def load_tokenizer(folder: Path, chat_template: str | None) -> "PreTrainedTokenizerFast":
     from jinja2 import TemplateSyntaxError
-    from transformers import AutoTokenizer
 
     try:
-        tokenizer: Any = AutoTokenizer.from_pretrained(
-            folder, trust_remote_code=False, mistral_format=False
-        )
-        tokenizer.backend_tokenizer.no_truncation()
-        tokenizer.backend_tokenizer.no_padding()
+        tokenizer = _load_checked(folder)
     except Exception as error:
         raise LoadError(f"cannot read the tokenizer in {folder}: {one_line(error)}") from error
     if chat_template is not None:
@@ -30,6 +35,59 @@ def load_tokenizer(folder: Path, chat_template: str | None) -> "PreTrainedTokeni
                 cause = f"--chat-template is not valid Jinja: line {error.lineno}: {error.message}"
                 raise LoadError(cause) from error
     return tokenizer  # type: ignore[no-any-return]
+
+
+def _load_checked(folder: Path) -> Any:
+    from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+    tokenizer = _load(AutoTokenizer, folder, mistral_format=False)
+    if (garbled := _garbled(tokenizer)) and (folder / "tokenizer.json").exists():
+        # The class that a checkpoint names builds its own pipeline, and some name the wrong one:
+        # DeepSeek's Llama distills have a byte-level vocabulary, and name SentencePiece's.
+        as_saved = _load(PreTrainedTokenizerFast, folder)
+        if len(fewer := _garbled(as_saved)) < len(garbled):
+            named = type(tokenizer).__name__
+            logger.info("%s garbles this vocabulary, so tokenizer.json is used as it is.", named)
+            tokenizer, garbled = as_saved, fewer
+    if garbled:
+        logger.warning(
+            "The tokenizer turns %r into %r, so prompts and replies may be garbled.", *garbled[0]
+        )
+    return tokenizer
+
+
+def _load(kind: Any, folder: Path, **options: bool) -> Any:
+    load = partial(kind.from_pretrained, folder, trust_remote_code=False, **options)
+    tokenizer = load(fix_mistral_regex=False)
+    # transformers would give Mistral's pattern to any large vocabulary in a model of that shape.
+    if _is_tekken(tokenizer.backend_tokenizer):
+        tokenizer = load(fix_mistral_regex=True)
+    tokenizer.backend_tokenizer.no_truncation()
+    tokenizer.backend_tokenizer.no_padding()
+    return tokenizer
+
+
+def _is_tekken(backend: Tokenizer) -> bool:
+    """Mistral's large vocabulary, whose older files split words by the wrong pattern."""
+    has_its_tokens = (
+        backend.token_to_id("[INST]") == 3 or backend.token_to_id("<SPECIAL_999>") == 999
+    )
+    return has_its_tokens and backend.get_vocab_size() > 100_000
+
+
+def _garbled(tokenizer: Any) -> list[tuple[str, str]]:
+    """The samples that do not come back from their tokens as a reply would, and what does."""
+    backend = tokenizer.backend_tokenizer
+    piece = Vocabulary(backend).piece
+    garbled = []
+    for text in _SAMPLES:
+        try:
+            back = b"".join(map(piece, encode(backend, text))).decode(errors="replace")
+        except Exception:  # tokenizers raises just this for a character that it has no token for
+            back = ""
+        if back.removeprefix(" ") != text:  # SentencePiece puts a space in front
+            garbled.append((text, back))
+    return garbled
 
 
 def _read_template(given: str) -> str:
