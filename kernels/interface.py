@@ -118,9 +118,16 @@ ROW_PLAN = np.dtype(
         ("seen_end", np.int32),
         ("prompt_length", np.int32),
         ("table_start", np.int32),  # where the sequence's blocks begin in `History.tables`
+        # These of the plan's bad words may not be completed at position `seen_end`. Only the
+        # tokens from `prompt_length` on count towards a word.
+        ("words_start", np.int32),
+        ("words_end", np.int32),
     ]
 )
 """How to choose one row's token. Each field is a 32-bit word, so a kernel finds it by its index."""
+
+
+BAD_WORD_TOKENS = 32  # at most
 
 
 def word_of(field: str) -> int:
@@ -132,9 +139,10 @@ def word_of(field: str) -> int:
 class SamplePlan:
     """Host arrays that say how to choose each row's token.
 
-    In order: penalise, bias, mask, divide by the temperature, keep the top k, keep the top p of
-    those, drop what is under `min_p` times the likeliest. Ties at a threshold are kept. The token
-    is the first, in vocabulary order, at which the running share of what is kept exceeds `uniform`.
+    In order: penalise, bias, mask, forbid bad words, divide by the temperature, keep the top k,
+    keep the top p of those, drop what is under `min_p` times the likeliest. Ties at a threshold are
+    kept. The token is the first, in vocabulary order, at which the running share of what is kept
+    exceeds `uniform`.
     """
 
     rows: NDArray[np.void]  # of ROW_PLAN
@@ -143,11 +151,12 @@ class SamplePlan:
     bias_starts: NDArray[np.int32]
     bias_tokens: NDArray[np.int32]  # each once in a bias
     bias_values: NDArray[np.float32]
+    bad_words: NDArray[np.int32]  # [count, BAD_WORD_TOKENS]: from the last token back, then -1
 
 
 @attrs.frozen
 class History:
-    """Every sequence's tokens, on the device, where penalties read them.
+    """Every sequence's tokens, on the device, where penalties and bad words read them.
 
     A token is kept under the slot of its K and V. So it is shared, dropped and recomputed with
     them, and there is nothing more to release.
@@ -162,9 +171,10 @@ class Samples:
     """Scores are of the unedited logits, finite, and written only where the plan asks for them."""
 
     # [rows, 1 + alternatives]: the chosen token, then the likeliest. The chosen one is -1 if a
-    # logit was NaN or +inf, or if no token was allowed.
+    # logit was NaN or +inf, and -2 if the plan allows no token.
     tokens: Tensor
     logprobs: Tensor  # float32, same shape
+    ranks: Tensor  # [rows]: how many tokens are at least as likely as the chosen one
 
 
 LOWEST_LOGPROB = -9999.0  # stands for less, since JSON has no infinity

@@ -7,7 +7,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from triolet.kernels.interface import BLOCK_SIZE, LOWEST_LOGPROB, History, SamplePlan, Samples
+from triolet.kernels.interface import (
+    BAD_WORD_TOKENS,
+    BLOCK_SIZE,
+    LOWEST_LOGPROB,
+    History,
+    SamplePlan,
+    Samples,
+)
 
 
 def sample(out: Samples, logits: Tensor, plan: SamplePlan, history: History) -> None:
@@ -20,13 +27,15 @@ def sample(out: Samples, logits: Tensor, plan: SamplePlan, history: History) -> 
     if (rows["forced"] >= 0).any():
         forced = _upload(rows["forced"], logits)
         tokens = torch.where(forced >= 0, forced, tokens)
-    usable = best.isfinite() & logits.amax(dim=1).isfinite()
-    out.tokens[:, 0] = torch.where(usable, tokens, -1)
+    is_sound = logits.amax(dim=1).isfinite()
+    failures = torch.where(is_sound & (best == -torch.inf), -2, -1)
+    out.tokens[:, 0] = torch.where(is_sound & best.isfinite(), tokens, failures)
 
     if (most := min(int(rows["logprobs"].max()), logits.shape[1])) >= 0:
         logprobs = logits.log_softmax(dim=1).clamp_(min=LOWEST_LOGPROB)
         out.logprobs[:, :1] = logprobs.gather(1, tokens[:, None])
         out.logprobs[:, 1 : 1 + most], out.tokens[:, 1 : 1 + most] = logprobs.topk(most)
+        out.ranks[:] = (logits >= logits.gather(1, tokens[:, None])).sum(dim=1)
 
 
 def _upload(array: NDArray[Any], beside: Tensor) -> Tensor:
@@ -35,13 +44,30 @@ def _upload(array: NDArray[Any], beside: Tensor) -> Tensor:
     return (host.pin_memory() if beside.is_cuda else host).to(beside.device, non_blocking=True)
 
 
+def _tokens_at(history: History, row: np.void, positions: Tensor) -> Tensor:
+    blocks = history.tables[int(row["table_start"]) + positions // BLOCK_SIZE]
+    return history.tokens[blocks * BLOCK_SIZE + positions % BLOCK_SIZE].long()
+
+
+def _forbid_words(logits: Tensor, plan: SamplePlan, history: History) -> None:
+    everyone = _upload(plan.bad_words, logits).long()
+    for index in np.flatnonzero(plan.rows["words_start"] < plan.rows["words_end"]).tolist():
+        row = plan.rows[index]
+        words, end = everyone[int(row["words_start"]) : int(row["words_end"])], int(row["seen_end"])
+        depth = max(0, min(BAD_WORD_TOKENS - 1, end - int(row["prompt_length"])))
+        recent = everyone.new_full([BAD_WORD_TOKENS - 1], -1)
+        back = torch.arange(depth, device=logits.device)
+        recent[:depth] = _tokens_at(history, row, end - 1 - back)
+        is_begun = ((words[:, 1:] == recent) | (words[:, 1:] < 0)).all(dim=1)
+        logits[index].index_add_(0, words[:, 0], torch.where(is_begun, -torch.inf, 0.0))
+
+
 def _penalise(logits: Tensor, rows: NDArray[np.void], history: History) -> Tensor:
     counts, seen = torch.zeros_like(logits), torch.zeros_like(logits, dtype=torch.bool)
     for index in np.flatnonzero(rows["seen_start"] < rows["seen_end"]).tolist():
         row = rows[index]
         positions = torch.arange(row["seen_start"], row["seen_end"], device=logits.device)
-        blocks = history.tables[int(row["table_start"]) + positions // BLOCK_SIZE]
-        tokens = history.tokens[blocks * BLOCK_SIZE + positions % BLOCK_SIZE].long()
+        tokens = _tokens_at(history, row, positions)
         seen[index].index_fill_(0, tokens, True)
         counts[index].index_add_(0, tokens, (positions >= int(row["prompt_length"])).float())
     repetition, presence, frequency = (
@@ -55,7 +81,7 @@ def _adjust(logits: Tensor, plan: SamplePlan, history: History) -> Tensor:
     rows = plan.rows
     if (rows["seen_start"] < rows["seen_end"]).any():
         logits = _penalise(logits, rows, history)
-    elif len(plan.bias_tokens) or len(plan.masks):
+    elif len(plan.bias_tokens) or len(plan.masks) or len(plan.bad_words):
         logits = logits.clone()
     if len(plan.bias_tokens):
         sizes = np.diff(plan.bias_starts)
@@ -70,6 +96,8 @@ def _adjust(logits: Tensor, plan: SamplePlan, history: History) -> Tensor:
         forbidden = (bits.flatten(1)[:, : logits.shape[1]] & 1) == 0
         index = _upload(masked, logits)
         logits[index] = logits[index].masked_fill(forbidden, -torch.inf)
+    if len(plan.bad_words):
+        _forbid_words(logits, plan, history)
     return logits
 
 

@@ -12,6 +12,7 @@ from triolet.kernels.cpu.pool import Operation
 from triolet.kernels.cpu.rowwise import row_of
 from triolet.kernels.cpu.simd import LANES, load, load_before, store
 from triolet.kernels.interface import (
+    BAD_WORD_TOKENS,
     BLOCK_SIZE,
     LOWEST_LOGPROB,
     ROW_PLAN,
@@ -22,7 +23,7 @@ from triolet.kernels.interface import (
 )
 
 LOGITS, SIZE, TOKENS, LOGPROBS, WIDTH, PLANS, MASKS = range(7)
-BIAS_STARTS, BIAS_TOKENS, BIAS_VALUES, HISTORY, TABLES = range(7, 12)
+BIAS_STARTS, BIAS_TOKENS, BIAS_VALUES, HISTORY, TABLES, BAD_WORDS, RANKS = range(7, 14)
 
 # A row's plan.
 PLAN_BYTES = ROW_PLAN.itemsize
@@ -31,6 +32,7 @@ UNIFORM, FORCED, WANTED = map(word_of, ("uniform", "forced", "logprobs"))
 MASK, BIAS, SEEN_START, SEEN_END = map(word_of, ("mask", "bias", "seen_start", "seen_end"))
 REPETITION, PRESENCE, FREQUENCY = map(word_of, ("repetition", "presence", "frequency"))
 PROMPT_LENGTH, TABLE_START = map(word_of, ("prompt_length", "table_start"))
+WORDS_START, WORDS_END = map(word_of, ("words_start", "words_end"))
 
 BITS_OF_ONE = 0x3F800000  # floats from 0 to 1 rise with their bits
 
@@ -59,6 +61,7 @@ def sample(out: Samples, logits: Tensor, plan: SamplePlan, history: History) -> 
     arguments = (
         *(logits, size, out.tokens, out.logprobs, out.tokens.shape[1], plan.rows, plan.masks),
         *(plan.bias_starts, plan.bias_tokens, plan.bias_values, history.tokens, history.tables),
+        *(plan.bad_words, out.ranks),
     )
     # The adjusted logits, and then a count for each token.
     return Operation(compiled(_sample), rows, arguments, 8 * (size + LANES))
@@ -117,6 +120,19 @@ def _add_bias(args: Pointer, bias: int, adjusted: Pointer) -> None:
     for entry in range(starts[bias], starts[bias + 1]):
         token = pointer(args[BIAS_TOKENS], np.int32)[entry]
         adjusted[token] = adjusted[token] + pointer(args[BIAS_VALUES], np.float32)[entry]
+
+
+@inline
+def _forbid_words(args: Pointer, plan: Pointer, adjusted: Pointer) -> None:
+    end = plan[SEEN_END]
+    for index in range(plan[WORDS_START], plan[WORDS_END]):
+        word, back = shifted(pointer(args[BAD_WORDS], np.int32), index * BAD_WORD_TOKENS), 1
+        while back < BAD_WORD_TOKENS and end - back >= plan[PROMPT_LENGTH]:
+            if word[back] != _token_at(args, plan, end - back):
+                break
+            back += 1
+        if back == BAD_WORD_TOKENS or word[back] < 0:
+            adjusted[word[0]] = -np.inf
 
 
 @inline
@@ -206,6 +222,14 @@ def _score(
         logprobs[place] = max(logprobs[place] - normaliser, LOWEST_LOGPROB)
 
 
+@inline
+def _rank(logits: Pointer, size: int, token: int) -> int:
+    counts, own = simd.splat(0.0), logits[token]
+    for start in range(0, size, LANES):
+        counts += simd.if_less(load_before(logits, start, size, -np.inf), own, 0.0, simd.splat(1.0))
+    return min(int(simd.total(counts)), size)  # at -inf, the lanes past the end count too
+
+
 def _sample() -> Task:
     def task(args: Pointer, row: int, scratch: int) -> None:
         size = args[SIZE]
@@ -215,6 +239,7 @@ def _sample() -> Task:
         floats = pointer(args[PLANS] + row * PLAN_BYTES, np.float32)  # the same words
         is_random, bias = floats[TEMPERATURE] > 0, plan[BIAS]
         is_edited = plan[SEEN_START] < plan[SEEN_END] or plan[MASK] >= 0 or bias >= 0
+        is_edited = is_edited or plan[WORDS_START] < plan[WORDS_END]
         peak = raw_peak = _peak(logits, size)
         if is_random or is_edited:
             adjusted = pointer(scratch, np.float32)
@@ -222,9 +247,10 @@ def _sample() -> Task:
             _penalise(args, plan, floats, adjusted, pointer(scratch + 4 * (size + LANES), np.int32))
             if bias >= 0:
                 _add_bias(args, bias, adjusted)
+            _forbid_words(args, plan, adjusted)
             peak = _peak(adjusted, size) if is_edited else peak
         if not (np.isfinite(peak) and np.isfinite(raw_peak)):
-            tokens[0] = -1
+            tokens[0] = -2 if np.isfinite(raw_peak) and peak == -np.inf else -1
             return
         forced, wanted = plan[FORCED], plan[WANTED]
         if forced >= 0:
@@ -235,5 +261,6 @@ def _sample() -> Task:
             tokens[0] = _first_at_least(adjusted, size, peak)
         if wanted >= 0:
             _score(tokens, row_of(args[LOGPROBS], row, args[WIDTH]), wanted, logits, size, raw_peak)
+            pointer(args[RANKS], np.int32)[row] = _rank(logits, size, tokens[0])
 
     return task

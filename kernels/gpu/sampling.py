@@ -11,13 +11,22 @@ import triton.language as tl
 from torch import Tensor
 
 from triolet.kernels.gpu.ragged import between
-from triolet.kernels.gpu.selection import draw, find_peak, highest_floor, score
-from triolet.kernels.interface import BLOCK_SIZE, ROW_PLAN, History, SamplePlan, Samples, word_of
+from triolet.kernels.gpu.selection import draw, find_peak, highest_floor, rank_of, score
+from triolet.kernels.interface import (
+    BAD_WORD_TOKENS,
+    BLOCK_SIZE,
+    ROW_PLAN,
+    History,
+    SamplePlan,
+    Samples,
+    word_of,
+)
 
 STORE_TILE = 256
 WIDEST_TILE, WARPS = 4096, 16
 
 PAGE = tl.constexpr(BLOCK_SIZE)
+LONGEST_WORD, WORDS_AT_ONCE = tl.constexpr(BAD_WORD_TOKENS), tl.constexpr(64)
 PLAN_WORDS = tl.constexpr(ROW_PLAN.itemsize // 4)
 
 
@@ -30,6 +39,7 @@ UNIFORM, FORCED, WANTED, MASK, BIAS = _words("uniform", "forced", "logprobs", "m
 REPETITION, PRESENCE, FREQUENCY = _words("repetition", "presence", "frequency")
 SEEN_START, SEEN_END = _words("seen_start", "seen_end")
 PROMPT_LENGTH, TABLE_START = _words("prompt_length", "table_start")
+WORDS_START, WORDS_END = _words("words_start", "words_end")
 
 
 def store_tokens(tokens: Tensor, slots: Tensor, latest: Tensor, history: Tensor) -> None:
@@ -71,7 +81,8 @@ class Sampler:
         rows, size = logits.shape
         if self._scratch is None or self._scratch.numel() < rows * size:
             self._scratch = torch.empty_like(logits)
-        sections = plan.rows, plan.masks, plan.bias_starts, plan.bias_tokens, plan.bias_values
+        biases = plan.bias_starts, plan.bias_tokens, plan.bias_values
+        sections = plan.rows, plan.masks, *biases, plan.bad_words
         words = [section.reshape(-1).view(np.int32) for section in sections]
         starts = np.cumsum([len(section) for section in words[:-1]]).tolist()
         staged = torch.from_numpy(np.concatenate(words))
@@ -80,7 +91,8 @@ class Sampler:
         # Rows that are not aligned are loaded a word at a time, which takes more registers.
         tile = min(self._tile // (2 if size % 4 else 1), triton.next_power_of_2(size))
         _sample[(rows,)](
-            *(out.tokens, out.logprobs, logits, self._scratch, history.tokens, history.tables),
+            *(out.tokens, out.logprobs, out.ranks),
+            *(logits, self._scratch, history.tokens, history.tables),
             staged.to(logits.device, non_blocking=True),
             *starts,
             SIZE=size,
@@ -171,6 +183,25 @@ def _add_bias(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
+def _forbid_words(
+    adjusted: tl.tensor, plan: tl.tensor, words: tl.tensor, history: tl.tensor, tables: tl.tensor
+) -> None:
+    back = tl.arange(0, LONGEST_WORD)
+    position = tl.load(plan + SEEN_END) - back
+    in_reply = (back > 0) & (position >= tl.load(plan + PROMPT_LENGTH))
+    block = tl.load(tables + tl.load(plan + TABLE_START) + position // PAGE, in_reply, 0)
+    recent = tl.load(history + block * PAGE + position % PAGE, in_reply, -1)
+    first, end = tl.load(plan + WORDS_START), tl.load(plan + WORDS_END)
+    for index in between(first * 0, tl.cdiv(end - first, WORDS_AT_ONCE)):
+        word = first + index * WORDS_AT_ONCE + tl.arange(0, WORDS_AT_ONCE)
+        own, inside = words + word * LONGEST_WORD, word < end
+        earlier = tl.load(own[:, None] + back[None, :], inside[:, None] & (back[None, :] > 0), -1)
+        misses = tl.sum(tl.where((earlier >= 0) & (earlier != recent[None, :]), 1, 0), 1)
+        tl.store(adjusted + tl.load(own, inside, 0), float("-inf"), inside & (misses == 0))
+    tl.debug_barrier()
+
+
+@triton.jit  # type: ignore[untyped-decorator]
 def _choose(
     weights: tl.tensor,
     logits: tl.tensor,  # may be `weights`
@@ -204,10 +235,14 @@ def _choose(
     return draw(weights, floor, _float(plan + UNIFORM), SIZE, TILE, TILES)
 
 
-@triton.jit(do_not_specialize=["masks_at", "bias_starts_at", "bias_tokens_at", "bias_values_at"])  # type: ignore[untyped-decorator]
+_SECTIONS = ["masks_at", "bias_starts_at", "bias_tokens_at", "bias_values_at", "bad_words_at"]
+
+
+@triton.jit(do_not_specialize=_SECTIONS)  # type: ignore[untyped-decorator]
 def _sample(
     tokens: tl.tensor,
     logprobs: tl.tensor,
+    ranks: tl.tensor,
     all_logits: tl.tensor,
     scratch: tl.tensor,
     history: tl.tensor,
@@ -217,6 +252,7 @@ def _sample(
     bias_starts_at: tl.tensor,
     bias_tokens_at: tl.tensor,
     bias_values_at: tl.tensor,
+    bad_words_at: tl.tensor,
     SIZE: tl.constexpr,
     WIDTH: tl.constexpr,
     TILE: tl.constexpr,
@@ -228,18 +264,22 @@ def _sample(
     peak, adjusted, bias = raw_peak, logits, tl.load(plan + BIAS)
 
     has_penalty = tl.load(plan + SEEN_START) < tl.load(plan + SEEN_END)
-    if has_penalty | (tl.load(plan + MASK) >= 0) | (bias >= 0):
+    has_words = tl.load(plan + WORDS_START) < tl.load(plan + WORDS_END)
+    if has_penalty | has_words | (tl.load(plan + MASK) >= 0) | (bias >= 0):
         if has_penalty:
             _count_seen(own, plan, history, tables, SIZE, TILE)
         _penalise_and_mask(own, logits, plan, upload + masks_at, has_penalty, SIZE, TILE)
         if bias >= 0:
             ends = upload + bias_starts_at + bias
             _add_bias(own, ends, upload + bias_tokens_at, upload + bias_values_at, TILE)
+        if has_words:
+            _forbid_words(own, plan, upload + bad_words_at, history, tables)
         adjusted = own
         peak, chosen = find_peak(own, SIZE, TILE)
 
     if (tl.abs(peak) == float("inf")) | (tl.abs(raw_peak) == float("inf")):
-        tl.store(tokens + row * WIDTH, -1)
+        is_dead_end = (peak == float("-inf")) & (tl.abs(raw_peak) != float("inf"))
+        tl.store(tokens + row * WIDTH, tl.where(is_dead_end, -2, -1))
         return
     forced, wanted = tl.load(plan + FORCED), tl.load(plan + WANTED)
     if forced >= 0:
@@ -248,6 +288,7 @@ def _sample(
         chosen = _choose(own, adjusted, peak, plan, SIZE, TILE, TILES)
     tl.store(tokens + row * WIDTH, chosen)
     if wanted >= 0:
+        tl.store(ranks + row, rank_of(chosen, logits, SIZE, TILE))
         entries, scores = tokens + row * WIDTH, logprobs + row * WIDTH
         score(
             entries, scores, tl.minimum(wanted, SIZE), chosen, logits, raw_peak, SIZE, TILE, TILES

@@ -94,6 +94,18 @@ def draw(
 
 
 @triton.jit  # type: ignore[untyped-decorator]
+def rank_of(
+    chosen: tl.tensor, logits: tl.tensor, SIZE: tl.constexpr, TILE: tl.constexpr
+) -> tl.tensor:
+    own, counts = tl.load(logits + chosen), tl.zeros([TILE], tl.int32)
+    for start in range(0, SIZE, TILE):
+        token = start + tl.arange(0, TILE)
+        logit = tl.load(logits + token, token < SIZE, 0.0)
+        counts += tl.where((token < SIZE) & (logit >= own), 1, 0)
+    return tl.sum(counts, 0)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
 def score(
     tokens: tl.tensor,
     logprobs: tl.tensor,

@@ -1,15 +1,17 @@
 """What the step loop and a runner say to each other. Imports no torch."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
 import attrs
 import numpy as np
 from numpy.typing import NDArray
 
+from triolet.arithmetic import round_up
 from triolet.scheduler.batch import Batch, Limits
 
 MAX_LOGPROBS = 20
+MAX_BAD_WORD_TOKENS = 32
 
 TokenMask = NDArray[np.int32]
 """Bit `token % 32` of word `token // 32` is set if the token is allowed."""
@@ -29,6 +31,35 @@ def logit_bias(values: Mapping[int, float], forbidden: Iterable[int] = ()) -> Lo
     return LogitBias(np.fromiter(merged, np.int32), np.fromiter(merged.values(), np.float32))
 
 
+@attrs.frozen(eq=False)
+class AllowedTokens:
+    """Built once, likewise."""
+
+    mask: TokenMask
+
+
+def allowed_tokens(tokens: Sequence[int], vocab_size: int) -> AllowedTokens | None:
+    if not tokens:
+        return None
+    bits = np.zeros(round_up(vocab_size, 32), np.bool_)
+    bits[np.array(tokens)] = True
+    return AllowedTokens(np.packbits(bits, bitorder="little").view(np.int32))
+
+
+@attrs.frozen(eq=False)
+class BadWords:
+    """Built once, likewise. The kernels match them, since a step may not know its latest token."""
+
+    tokens: NDArray[np.int32]  # a row for each word: from its last token back, and then -1
+
+
+def bad_words(words: Collection[Sequence[int]]) -> BadWords | None:
+    tokens = np.full((len(words), MAX_BAD_WORD_TOKENS), -1, np.int32)
+    for row, word in zip(tokens, words, strict=True):
+        row[: len(word)] = word[::-1]
+    return BadWords(tokens) if words else None
+
+
 @attrs.frozen(kw_only=True, eq=False)
 class SamplerSettings:
     """One sequence's sampling, validated and with every default filled in."""
@@ -45,6 +76,8 @@ class SamplerSettings:
     logit_bias: LogitBias | None = None
     min_tokens: int = 0
     early_bias: LogitBias | None = None  # in its place until then: it also forbids the stop tokens
+    allowed: AllowedTokens | None = None
+    bad_words: BadWords | None = None
     logprobs: int | None = None  # how many alternatives to report; None reports nothing
     prompt_logprobs: int | None = None
 
@@ -62,12 +95,13 @@ class Score(NamedTuple):
     token: int
     logprob: float  # before penalties, temperature and filters
     top: tuple[tuple[int, float], ...]  # (token, logprob), likeliest first
+    rank: int = 1  # how many tokens are at least as likely
 
 
 class Sampled(NamedTuple):
     """A step's results, by logit row."""
 
-    tokens: Sequence[int] = ()  # FAILED where a row had no finite answer
+    tokens: Sequence[int] = ()  # FAILED or DEAD_END where a row had no answer
     scores: Mapping[int, Score] = {}  # of the rows that asked for one
 
 

@@ -21,7 +21,9 @@ from triolet.model.runtime.interface import (
 from triolet.model.runtime.sampler import SamplePlanner
 from triolet.model.runtime.staging import Replay, Stager, sections_of
 from triolet.model.runtime.streams import Stream, stream_of
-from triolet.scheduler.batch import FAILED, Batch
+from triolet.scheduler.batch import Batch
+
+_WIDTH = 1 + MAX_LOGPROBS
 
 
 class _HostBuffers:
@@ -30,8 +32,9 @@ class _HostBuffers:
     def __init__(self, inputs: Tensor, results: Tensor, stream: Stream) -> None:
         self.inputs, self.results = stream.host_twin(inputs), stream.host_twin(results)
         # Filled and read through NumPy: each torch call would hand the GIL to another thread.
-        self.staged, self.tokens = self.inputs.numpy(), self.results[0].numpy()
-        self.logprobs = self.results[1].view(torch.float32).numpy()
+        self.staged, samples = self.inputs.numpy(), _samples_in(self.results)
+        self.tokens, self.logprobs = samples.tokens.numpy(), samples.logprobs.numpy()
+        self.ranks = samples.ranks.numpy()
         self.done = stream.new_event()
 
 
@@ -46,9 +49,9 @@ class ModelRunner:
         inputs, limits = executor.inputs, capacity.limits
         self._stager, self._planner = Stager(capacity, replay), SamplePlanner()
         self._stream = stream_of(inputs.device)
-        # Tokens and logprobs share a tensor, so that one copy brings both back.
-        self._results = inputs.new_zeros(2, limits.max_logit_rows, 1 + MAX_LOGPROBS)
-        self._latest = self._results[0]
+        # Tokens, logprobs and ranks share a tensor, so that one copy brings them all back.
+        self._results = inputs.new_zeros(limits.max_logit_rows * (2 * _WIDTH + 1))
+        self._latest = _samples_in(self._results).tokens
         self._turns = cycle([_HostBuffers(inputs, self._results, self._stream) for _ in range(2)])
         history = inputs.new_zeros((limits.num_blocks + 1) * BLOCK_SIZE)  # and the null block
         # Views are kept, since making one is a torch call too.
@@ -85,11 +88,11 @@ class ModelRunner:
         host.done.synchronize()
         tokens, scores = host.tokens[: len(wanted), 0].tolist(), {}
         for row, count in enumerate(wanted if max(wanted, default=-1) >= 0 else ()):
-            if count >= 0 and tokens[row] != FAILED:
+            if count >= 0 and tokens[row] >= 0:
                 end = 1 + min(count, self.capacity.vocab_size)
                 logprob, *others = host.logprobs[row, :end].tolist()
                 top = zip(host.tokens[row, 1:end].tolist(), others, strict=True)
-                scores[row] = Score(tokens[row], logprob, tuple(top))
+                scores[row] = Score(tokens[row], logprob, tuple(top), int(host.ranks[row]))
         return Sampled(tokens, scores)
 
     def close(self) -> None:
@@ -114,6 +117,12 @@ def _inputs(
     return tokens, slots, History(history, inputs[at.tables :])
 
 
+def _samples_in(results: Tensor) -> Samples:
+    rows = len(results) // (2 * _WIDTH + 1)
+    tokens, logprobs = results[:-rows].view(2, rows, _WIDTH)
+    return Samples(tokens, logprobs.view(torch.float32), results[-rows:])
+
+
 def _outputs(results: Tensor, logits: Tensor, rows: int) -> tuple[Samples, Tensor]:
-    tokens, logprobs = results[:, :rows]
-    return Samples(tokens, logprobs.view(torch.float32)), logits[:rows]
+    whole = _samples_in(results)
+    return Samples(whole.tokens[:rows], whole.logprobs[:rows], whole.ranks[:rows]), logits[:rows]

@@ -1,15 +1,24 @@
 """Turns a step's `Draws` into a `SamplePlan`. The work for a row is copying its settings."""
 
 from collections.abc import Sequence
+from operator import attrgetter
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from triolet.kernels.interface import ROW_PLAN, SamplePlan
-from triolet.model.runtime.interface import Draws, LogitBias, SamplerSettings
+from triolet.kernels.interface import BAD_WORD_TOKENS, ROW_PLAN, SamplePlan
+from triolet.model.runtime.interface import (
+    AllowedTokens,
+    BadWords,
+    Draws,
+    LogitBias,
+    SamplerSettings,
+    TokenMask,
+)
 
 _NO_MASKS = np.zeros((0, 0), np.int32)
 _NO_BIAS = LogitBias(np.zeros(0, np.int32), np.zeros(0, np.float32))
+_NO_WORDS = np.zeros((0, BAD_WORD_TOKENS), np.int32)
 _NEVER = 2**31 - 1  # a `seen_start` for a row with no penalty
 
 
@@ -77,10 +86,53 @@ class SamplePlanner:
                 is_early = positions[row] - each.prompt_length < each.min_tokens
                 if bias := each.early_bias if is_early else each.logit_bias:
                     rows["bias"][row] = biases.setdefault(bias, len(biases))
+        masks, words = list(draws.masks.values()), _NO_WORDS
+        if any(map(attrgetter("allowed"), self._packed)):
+            _add_allowed(rows, settings, masks)
+        if any(map(attrgetter("bad_words"), self._packed)):
+            words = _add_bad_words(rows, settings)
         return SamplePlan(
             rows=rows,
-            masks=np.stack(list(draws.masks.values())) if draws.masks else _NO_MASKS,
+            masks=np.stack(masks) if masks else _NO_MASKS,
             bias_starts=np.cumsum([0, *(len(bias.tokens) for bias in biases)], dtype=np.int32),
             bias_tokens=np.concatenate([bias.tokens for bias in (_NO_BIAS, *biases)]),
             bias_values=np.concatenate([bias.values for bias in (_NO_BIAS, *biases)]),
+            bad_words=words,
         )
+
+
+def _drawn(rows: NDArray[np.void]) -> list[int]:
+    """The rows that do not score a token of the prompt."""
+    return np.flatnonzero(rows["forced"] < 0).tolist()
+
+
+def _add_allowed(
+    rows: NDArray[np.void], settings: Sequence[SamplerSettings], masks: list[TokenMask]
+) -> None:
+    """A request's rows share one mask, unless they have a grammar's to narrow."""
+    places: dict[AllowedTokens, int] = {}
+    for row in _drawn(rows):
+        if (allowed := settings[row].allowed) is None:
+            continue
+        if (own := rows["mask"][row]) >= 0:
+            masks[own] = masks[own] & allowed.mask
+            continue
+        if allowed not in places:
+            places[allowed] = len(masks)
+            masks.append(allowed.mask)
+        rows["mask"][row] = places[allowed]
+
+
+def _add_bad_words(
+    rows: NDArray[np.void], settings: Sequence[SamplerSettings]
+) -> NDArray[np.int32]:
+    places: dict[BadWords, tuple[int, int]] = {}
+    count = 0
+    for row in _drawn(rows):
+        if (words := settings[row].bad_words) is None:
+            continue
+        if words not in places:
+            places[words] = count, count + len(words.tokens)
+            count += len(words.tokens)
+        rows["words_start"][row], rows["words_end"][row] = places[words]
+    return np.concatenate([_NO_WORDS, *(words.tokens for words in places)])

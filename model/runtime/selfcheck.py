@@ -12,7 +12,7 @@ from torch import Tensor
 from triolet.kernels.interface import BLOCK_SIZE, History, Kernels, Routing, Samples
 from triolet.kernels.plain import PlainKernels
 from triolet.model.errors import LoadError
-from triolet.model.runtime.interface import Capacity, Draws, SamplerSettings, logit_bias
+from triolet.model.runtime.interface import Capacity, Draws, SamplerSettings, bad_words, logit_bias
 from triolet.model.runtime.runner import ModelRunner
 from triolet.model.runtime.sampler import SamplePlanner
 from triolet.scheduler.batch import Batch, Span
@@ -23,7 +23,7 @@ LENGTHS = (150, 17, 1)
 BLOCKS = 16  # enough for those
 ROWS = sum(LENGTHS)
 _TRIAL_SETTINGS: tuple[dict[str, Any], ...] = (
-    {"top_k": 5, "top_p": 0.8, "frequency_penalty": 0.5},
+    {"top_k": 5, "top_p": 0.8, "frequency_penalty": 0.5, "bad_words": bad_words([(0,), (1, 0)])},
     {"min_p": 0.3, "repetition_penalty": 2, "logit_bias": logit_bias({0: 1.0})},
 )
 
@@ -142,8 +142,10 @@ def check_sampling(kernels: Kernels[Any, Any], vocab_size: int) -> None:
     results = []
     for each in (kernels, PlainKernels(device, kernels.dtype)):
         scores = torch.zeros(count, 3, device=device)
-        each.sample(out := Samples(scores.int(), scores), logits.to(device), plan, history)
+        out = Samples(scores.int(), scores, scores[:, 0].int())
+        each.sample(out, logits.to(device), plan, history)
         results.append(out)
     ours, expected = results
-    if not (ours.tokens.equal(expected.tokens) and _error(ours.logprobs, expected.logprobs) < 1e-3):
+    agrees = ours.tokens.equal(expected.tokens) and ours.ranks.equal(expected.ranks)
+    if not (agrees and _error(ours.logprobs, expected.logprobs) < 1e-3):
         raise LoadError("the Triton kernel sample differs from torch; --kernels torch avoids it")

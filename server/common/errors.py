@@ -23,7 +23,7 @@ class GenerationError(Exception):
 
 
 class GrammarError(GenerationError):
-    """The request's own grammar ran into a dead end, or past a limit, part of the way through."""
+    """The request's own grammar or forbidden tokens led to a dead end, or past a limit."""
 
 
 class EngineError(GenerationError):

@@ -2,6 +2,7 @@
 
 from array import array
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import count, repeat
 from typing import Any
 
 import attrs
@@ -17,6 +18,7 @@ class Logprob:
     token_bytes: bytes  # may be part of a character
     logprob: float
     top: tuple["Logprob", ...] = ()  # the likeliest tokens at its position, best first
+    rank: int = 1  # 1 for the likeliest token
 
     @property
     def token(self) -> str:
@@ -24,18 +26,20 @@ class Logprob:
 
 
 class PackedLogprobs(Sequence[Logprob]):
-    """Eight bytes for each token and each alternative. A `Logprob` is made when it is read."""
+    """Eight bytes for each token and each alternative, and four for a rank. A `Logprob` is made
+    when it is read."""
 
     def __init__(self, piece: Callable[[int], bytes]) -> None:
         self._piece = piece
         self._width = 1  # a token and its alternatives
-        self._tokens, self._values = array("i"), array("f")
+        self._tokens, self._values, self._ranks = array("i"), array("f"), array("i")
 
     def extend(self, rows: Iterable[Score]) -> None:
-        for token, logprob, top in rows:
+        for token, logprob, top, rank in rows:
             tokens, values = zip((token, logprob), *top, strict=True)
             self._tokens.extend(tokens)
             self._values.extend(values)
+            self._ranks.append(rank)
             self._width = len(tokens)
 
     def __len__(self) -> int:
@@ -51,8 +55,10 @@ class PackedLogprobs(Sequence[Logprob]):
     def _entry(self, index: int) -> Logprob:
         row = slice(index * self._width, (index + 1) * self._width)
         (token, *others), (value, *values) = self._tokens[row], self._values[row]
-        top = tuple(map(Logprob, others, map(self._piece, others), values))
-        return Logprob(token, self._piece(token), value, top)
+        top = tuple(map(Logprob, others, map(self._piece, others), values, repeat(()), count(1)))
+        # Among the alternatives, tokens that are equally likely have a place each.
+        rank = others.index(token) + 1 if token in others else self._ranks[index]
+        return Logprob(token, self._piece(token), value, top, rank)
 
 
 def count_entries(logprobs: Sequence[Logprob]) -> int:
@@ -72,4 +78,5 @@ def join_logprobs(parts: Iterable[Sequence[Logprob]]) -> Sequence[Logprob]:
     for part in packed:
         joined._tokens += part._tokens
         joined._values += part._values
+        joined._ranks += part._ranks
     return joined

@@ -7,7 +7,7 @@ from types import MappingProxyType
 from typing import Any
 
 import attrs
-from attrs.validators import and_, ge, gt, instance_of, le, max_len, optional
+from attrs.validators import and_, ge, gt, in_, instance_of, le, max_len, optional
 
 from triolet.model.runtime.interface import MAX_LOGPROBS
 from triolet.model.validators import NOT_BOOL, Validator, integer, must_be
@@ -23,6 +23,8 @@ from triolet.server.common.json_limits import (
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 256
 MAX_SALT_LENGTH = 1024
 INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
 
@@ -114,6 +116,28 @@ def _stop_token_ids(value: Iterable[int] | None) -> tuple[int, ...]:
     return tokens
 
 
+def _allowed_token_ids(value: Iterable[int] | None) -> tuple[int, ...]:
+    if value is not None and not isinstance(value, Iterable):
+        raise _refusal("allowed_token_ids", "a list of token ids", value)
+    tokens = tuple(value or ())
+    for token in tokens:
+        if not is_integer(token, 0):
+            raise _refusal("allowed_token_ids", "token ids", token)
+    return tokens
+
+
+def _bad_words(value: Iterable[str] | None) -> tuple[str, ...]:
+    if value is not None and (not isinstance(value, Iterable) or isinstance(value, str | Mapping)):
+        raise _refusal("bad_words", "a list of strings", value)
+    if len(words := tuple(value or ())) > MAX_BAD_WORDS:
+        raise _refusal("bad_words", f"at most {MAX_BAD_WORDS} strings", len(words))
+    for word in words:
+        if not isinstance(word, str) or not 0 < len(word) <= MAX_BAD_WORD_LENGTH:
+            raise _refusal("bad_words", f"strings of 1 to {MAX_BAD_WORD_LENGTH} characters", word)
+        check_unicode(word, "bad_words")
+    return words
+
+
 def _logit_bias(value: Mapping[int, float] | None) -> Mapping[int, float]:
     if value is not None and not isinstance(value, Mapping):
         raise _refusal("logit_bias", "a mapping from token ids to numbers", value)
@@ -176,6 +200,8 @@ class Sampling:
     frequency_penalty: float = _number(0.0, -2, 2)
     repetition_penalty: float | None = _number(None, 0, 1e6, above=True)
     logit_bias: Mapping[int, float] = attrs.field(default=None, converter=_logit_bias, hash=False)
+    allowed_token_ids: tuple[int, ...] = attrs.field(default=None, converter=_allowed_token_ids)
+    bad_words: tuple[str, ...] = attrs.field(default=None, converter=_bad_words)
     seed: int | None = _integer(None, INT64_MIN)
     stop: tuple[str, ...] = attrs.field(default=None, converter=_stop_strings)
     stop_token_ids: tuple[int, ...] = attrs.field(default=None, converter=_stop_token_ids)
@@ -189,6 +215,10 @@ class Sampling:
         default=None, converter=_structured_outputs, hash=False
     )
     thinking_token_budget: int | None = _integer(None, 0)  # then the reasoning is closed
+    truncate_prompt_tokens: int | None = _integer(None, -1)  # -1: leave room for max_tokens
+    truncation_side: str = _field(
+        "left", must_be("left or right", in_(("left", "right")), refusal=_refusal)
+    )
     priority: int = _integer(0, INT64_MIN)  # lower goes first, and preempts
     cache_salt: str | None = _text(MAX_SALT_LENGTH)
 

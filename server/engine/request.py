@@ -14,7 +14,8 @@ from triolet.scheduler.hashing import block_digests, root_digest
 from triolet.server.common.errors import RequestError, invalid
 from triolet.server.common.sampling import Sampling
 from triolet.server.common.threads import check_cancelled
-from triolet.server.text.prompts import Prompt, PromptEncoder, TokenizedPrompt, too_long
+from triolet.server.engine.restrictions import restrict
+from triolet.server.text.prompts import Prompt, PromptEncoder, TokenizedPrompt, Truncation, too_long
 from triolet.server.text.template import PLAIN, ReplyFormat
 
 MAX_CHOICES = 128
@@ -24,7 +25,8 @@ GREEDY_BELOW = 1e-5  # dividing logits by less would only overflow
 SMALLEST_PENALTY = 1e-6  # likewise
 
 _PASSED_ON = (attrs.fields_dict(Sampling).keys() & attrs.fields_dict(SamplerSettings)) - {
-    "logit_bias"
+    "logit_bias",
+    "bad_words",
 }
 
 
@@ -53,6 +55,7 @@ class Request:
     reply_format: ReplyFormat
     grammar: str | None = None  # known to compile
     relaxed: tuple[str, ...] = ()  # the keywords of its schemas that the grammar does not enforce
+    truncated: frozenset[int] = frozenset()  # the prompts that were cut
 
     @property
     def needs_grammar(self) -> bool:
@@ -66,19 +69,24 @@ def build_request(
     sampling, n, reply_format = inputs.sampling, inputs.n, PLAIN
     _check_in_vocabulary(sampling.stop_token_ids, "stop_token_ids", capacity.vocab_size)
     _check_in_vocabulary(sampling.logit_bias, "logit_bias", capacity.vocab_size)
+    _check_in_vocabulary(sampling.allowed_token_ids, "allowed_token_ids", capacity.vocab_size)
     end_tokens = () if sampling.ignore_eos else defaults.end_tokens
     stop_ids = frozenset(
         t for t in (*end_tokens, *sampling.stop_token_ids) if t < capacity.vocab_size
     )
     shared = _shared_settings(sampling, stop_ids, defaults, capacity.vocab_size)
+    shared = restrict(shared, sampling, stop_ids, encoder, capacity.vocab_size)
+    truncation, truncated = _truncation(sampling, capacity.max_model_len), set()
     top = sampling.prompt_logprobs
     most = MAX_PROMPT_TOKENS if top is None else MAX_PROMPT_LOGPROBS // (top + 1)
     jobs: list[Job] = []
     settings: list[SamplerSettings] = []
     tokens = 0
-    for prompt in inputs.prompts:
+    for index, prompt in enumerate(inputs.prompts):
         check_cancelled()
-        encoded = encoder.encode(prompt, capacity.vocab_size, capacity.max_model_len)
+        encoded = encoder.encode(prompt, capacity.vocab_size, capacity.max_model_len, truncation)
+        if encoded.is_cut:
+            truncated.add(index)
         reply_format, tokens = encoded.reply_format, tokens + n * len(encoded.tokens)
         if tokens > most and n * len(inputs.prompts) > 1:
             param = "n" if n > 1 else "prompt" if top is None else "prompt_logprobs"
@@ -86,14 +94,27 @@ def build_request(
         jobs += [job := _job(encoded, sampling, stop_ids, capacity)] * n
         own = attrs.evolve(shared, prompt_length=len(job.prompt))
         settings += [attrs.evolve(own, key=_key(sampling.seed, choice)) for choice in range(n)]
-    if sampling.logit_bias:  # the settings hold it in a tenth of the memory
-        sampling = attrs.evolve(sampling, logit_bias=None)
+    if sampling.logit_bias or sampling.allowed_token_ids:  # the settings hold them in less memory
+        sampling = attrs.evolve(sampling, logit_bias=None, allowed_token_ids=None)
     reply_format = reply_format.with_budget(sampling.thinking_token_budget)
-    request = Request(tuple(jobs), tuple(settings), sampling, n, reply_format)
+    request = Request(
+        tuple(jobs), tuple(settings), sampling, n, reply_format, truncated=frozenset(truncated)
+    )
     if sampling.min_tokens and request.needs_grammar:
         cause = "min_tokens cannot be combined with a grammar, which decides where the reply ends."
         raise RequestError(cause, "min_tokens")
     return request
+
+
+def _truncation(sampling: Sampling, max_model_len: int) -> Truncation | None:
+    if not (keep := sampling.truncate_prompt_tokens):
+        return None
+    if keep == -1:
+        keep = max_model_len - (1 if sampling.max_tokens is None else sampling.max_tokens)
+    if keep < 1:
+        problem = f"of -1 keeps nothing: the reply may fill the context of {max_model_len} tokens"
+        raise invalid("truncate_prompt_tokens", problem)
+    return Truncation(keep, sampling.truncation_side)
 
 
 def _job(

@@ -1,5 +1,6 @@
 """Turns a prompt into token ids. Its work grows with the input, so it runs off the event loop."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,9 @@ if TYPE_CHECKING:
 
 PIECE = 2**16  # characters
 MOST_VALUES = 2**19  # in the messages, or the tools, unless the context could hold more
+SPARE_CHARACTERS = 2**21  # and as many tokens, of a prompt that is only counted or will be cut
+
+_SIZES = re.compile(r"length is (\d+) tokens\. However, the prompt has (more than )?(\d+) tokens")
 
 
 @attrs.frozen
@@ -34,6 +38,19 @@ class TokenizedPrompt:
     tokens: tuple[int, ...]
     param: str  # the field to blame for it
     reply_format: ReplyFormat = PLAIN
+    is_cut: bool = False
+
+
+@attrs.frozen
+class Truncation:
+    keep: int  # tokens
+    side: str  # where the others are dropped: left or right
+
+    def cut(self, prompt: TokenizedPrompt) -> TokenizedPrompt:
+        if len(prompt.tokens) <= self.keep:
+            return prompt
+        kept = slice(-self.keep, None) if self.side == "left" else slice(self.keep)
+        return attrs.evolve(prompt, tokens=prompt.tokens[kept], is_cut=True)
 
 
 def too_long(max_model_len: int, size: str, param: str) -> RequestError:
@@ -44,6 +61,13 @@ def too_long(max_model_len: int, size: str, param: str) -> RequestError:
         param,
         "context_length_exceeded",
     )
+
+
+def sizes_in(message: str) -> tuple[int, bool, int] | None:
+    """Of a `too_long`: the prompt's tokens, whether it may have more, and the context's."""
+    if (found := _SIZES.search(message)) is None:
+        return None
+    return int(found[3]) + bool(found[2]), bool(found[2]), int(found[1])
 
 
 class PromptEncoder:
@@ -62,9 +86,18 @@ class PromptEncoder:
         if tokenizer is not None and tokenizer.chat_template:
             self._template = ChatTemplate(tokenizer, tool_call_parser, reasoning_parser)
 
-    def encode(self, prompt: Prompt, vocab_size: int, max_model_len: int) -> TokenizedPrompt:
+    def encode(
+        self,
+        prompt: Prompt,
+        vocab_size: int,
+        max_model_len: int,
+        truncation: Truncation | None = None,
+    ) -> TokenizedPrompt:
         """At least one id and at most `max_model_len`, all inside the vocabulary."""
-        encoded = self.tokenize(prompt, max_model_len)
+        if truncation is None:
+            encoded = self.tokenize(prompt, max_model_len)
+        else:
+            encoded = truncation.cut(self.tokenize(prompt, max_model_len, SPARE_CHARACTERS))
         if (
             not encoded.tokens
             or prompt == ""
@@ -86,13 +119,14 @@ class PromptEncoder:
 
         def check_length(characters: int, param: str = "messages") -> None:
             if characters > most:
-                raise too_long(max_model_len, f"more than {max_model_len}", param)
+                fewest = max(max_model_len, (characters - 1) // max(self._longest_token, 1))
+                raise too_long(max_model_len, f"more than {fewest}", param)
 
         def checked(text: str, param: str) -> str:
             check_length(len(text), param)
             check_unicode(text, param)
             if len(text) > PIECE and self._exceeds(text, most_tokens):
-                raise too_long(max_model_len, f"more than {max_model_len}", param)
+                raise too_long(max_model_len, f"more than {most_tokens - 1024}", param)
             return text
 
         if isinstance(prompt, str):

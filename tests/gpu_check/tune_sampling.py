@@ -40,7 +40,7 @@ def run(rehearsal):
     history, figures = History(on_host.tokens.to(device), on_host.tables.to(device)), {}
     for rows in (1,) if rehearsal else (1, 32, 256):
         logits, scores = 3 * torch.randn(rows, size, device=device), torch.zeros(rows, 21)
-        out = Samples(scores.int().to(device), scores.to(device))
+        out = Samples(scores.int().to(device), scores.to(device), scores[:, 0].int().to(device))
         for name, settings in SETTINGS.items():
             arguments = out, logits, plan_of(rows, **settings), history
             figures[f"{rows} rows, {name}"] = {

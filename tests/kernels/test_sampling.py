@@ -56,12 +56,12 @@ def test_a_row_with_no_finite_answer_has_no_token_and_harms_no_other(kernels):
     logits[0, 299], logits[1, 5], logits[2] = torch.nan, torch.inf, -torch.inf
     plan = plan_of(5, temperature=1, top_p=0.5, mask=[-1, -1, -1, 0, -1], masks=[[0] * 10])
     tokens = agree(kernels, lambda backend: run_sampling(backend, logits, plan).tokens[:, 0])
-    assert (tokens < 0).tolist() == [True] * 4 + [False]
+    assert tokens.clamp(max=0).tolist() == [-1, -1, -1, -2, 0]
 
 
 def test_forbidden_tokens_are_scored_as_the_lowest(kernels):
     logits = torch.tensor([[-torch.inf, 2.0, -torch.inf, 1.0]])
-    tokens, logprobs = attrs.astuple(run_sampling(kernels, logits, plan_of(1, logprobs=5)))
+    tokens, logprobs, _ = attrs.astuple(run_sampling(kernels, logits, plan_of(1, logprobs=5)))
     assert tokens.tolist() == [[1, 1, 3, 0, 2, -7]]
     assert logprobs[0, 3:5].tolist() == [-9999, -9999]
 

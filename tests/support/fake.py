@@ -6,13 +6,14 @@ import time
 import zlib
 from array import array
 from contextlib import asynccontextmanager, contextmanager
+from functools import partial
 
 import trio
 
 from tests.support.tokenizer import EOS, VOCAB_SIZE, byte_tokenizer
 from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.model.runtime.interface import Capacity, Sampled, Score
-from triolet.scheduler.batch import FAILED, PLACEHOLDER, Limits
+from triolet.scheduler.batch import DEAD_END, FAILED, PLACEHOLDER, Limits
 from triolet.server.engine.core import open_core
 from triolet.server.engine.engine import Engine
 from triolet.server.engine.loop import ABANDONED
@@ -121,19 +122,34 @@ class FakeRunner:
             early = settings.early_bias if len(context) - split < settings.min_tokens else None
             if early and token in early.tokens[early.values == -math.inf]:
                 token = LETTERS[0]
-            if mask is not None and token != FAILED:
-                token = self._allowed(token, mask)
-        if wanted is None or token == FAILED:
+            masks = [mask, settings.allowed and settings.allowed.mask]
+            masks = [each for each in masks if each is not None]
+            banned = _completions(settings.bad_words, context[split:])
+            if (masks or banned) and token != FAILED:
+                token = self._allowed(token, masks, banned)
+        if wanted is None or token < 0:
             return Score(token, None, ())
         size = self.capacity.vocab_size
         top = tuple(((token + rank) % size, -0.5 - rank) for rank in range(wanted))
         return Score(token, -0.5, top)
 
-    def _allowed(self, token, mask):
-        """The token if the mask allows it, or else the next one that it does."""
+    def _allowed(self, token, masks, banned):
+        """The token if it is allowed, or else the next one that is."""
         size = self.capacity.vocab_size
         candidates = (candidate % size for candidate in range(token, token + size))
-        return next((t for t in candidates if int(mask[t // 32]) >> (t % 32) & 1), FAILED)
+        for mask in masks:
+            candidates = filter(partial(_has_bit, mask), candidates)
+        return next((t for t in candidates if t not in banned), DEAD_END)
+
+
+def _has_bit(mask, token):
+    return int(mask[token // 32]) >> (token % 32) & 1
+
+
+def _completions(bad_words, generated):
+    """The tokens that would complete one of the words."""
+    words = [row[row >= 0].tolist() for row in bad_words.tokens] if bad_words else []
+    return {last for last, *earlier in words if generated[: -len(earlier) - 1 : -1] == earlier}
 
 
 class Gate:

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from triolet.kernels.interface import (
+    BAD_WORD_TOKENS,
     BLOCK_SIZE,
     ROW_PLAN,
     Attention,
@@ -22,6 +23,7 @@ from triolet.kernels.interface import (
     Samples,
 )
 from triolet.kernels.plain import PlainCache, PlainKernels
+from triolet.model.runtime.interface import bad_words
 
 PLAIN = PlainKernels(torch.device("cpu"), torch.float32)
 
@@ -178,7 +180,7 @@ def check_attention(kernels, seed, kv_dtype=torch.float32, tolerance=1e-4):
     agree(kernels, run, tolerance)
 
 
-def plan_of(count, masks=None, bias_starts=(0,), bias_tokens=(), bias_values=(), **given):
+def plan_of(count, masks=None, bias_starts=(0,), bias_tokens=(), bias_values=(), words=(), **given):
     """A greedy plan, but for the fields given."""
     rows = np.zeros(count, ROW_PLAN)
     absent = dict.fromkeys(["forced", "logprobs", "mask", "bias"], -1)
@@ -190,6 +192,7 @@ def plan_of(count, masks=None, bias_starts=(0,), bias_tokens=(), bias_values=(),
         bias_starts=np.array(bias_starts, np.int32),
         bias_tokens=np.array(bias_tokens, np.int32),
         bias_values=np.array(bias_values, np.float32),
+        bad_words=bad_words(words).tokens if words else np.zeros((0, BAD_WORD_TOKENS), np.int32),
     )
 
 
@@ -201,7 +204,9 @@ def history_of(tokens):
 
 
 def run_sampling(kernels, logits, plan, history=None):
-    out = Samples(indices([[-7] * 6] * len(logits)), poisoned(len(logits), 6))
+    out = Samples(
+        indices([[-7] * 6] * len(logits)), poisoned(len(logits), 6), indices([-7] * len(logits))
+    )
     before = logits.clone()
     kernels.sample(out, logits, plan, history or history_of([]))
     torch.testing.assert_close(logits, before, atol=0, rtol=0, equal_nan=True)

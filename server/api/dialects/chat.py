@@ -1,11 +1,14 @@
 """OpenAI's /v1/chat/completions."""
 
-from typing import Any
-
 import attrs
 
 from triolet.server.api.dialects.fields import JsonObject, Refused, read
-from triolet.server.api.dialects.openai import REFUSED, OpenAiDialect, SharedFields, token_text
+from triolet.server.api.dialects.openai import (
+    NULL_PROMPT_FIELDS,
+    REFUSED,
+    OpenAiDialect,
+    SharedFields,
+)
 from triolet.server.api.encoding import Items, to_json
 from triolet.server.common.errors import invalid
 from triolet.server.common.logprobs import Logprob
@@ -15,6 +18,9 @@ from triolet.server.text.chat import Chat
 
 _TEXT_ONLY = Refused("this server reads and writes only text", (["text"],))
 _OLD_TOOLS = Refused("use tools and tool_choice", ("none",))
+_NULL_IN_MESSAGE = dict.fromkeys(
+    ("refusal", "annotations", "audio", "function_call", "reasoning", "reasoning_content")
+)
 TEMPLATE_REFUSED = {
     "chat_template": Refused("the template is the server's; start it with --chat-template"),
     "documents": Refused("put them in the messages"),
@@ -78,6 +84,7 @@ class ChatCompletions(OpenAiDialect):
     id_prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
+    null_in_reply = NULL_PROMPT_FIELDS
 
     def read(self, body: JsonObject) -> Inputs:
         fields = read(ChatBody, body)
@@ -105,18 +112,27 @@ class ChatCompletions(OpenAiDialect):
             message["content"] = chunk.text
         elif whole:
             message["content"] = None
+        if whole:
+            message |= _NULL_IN_MESSAGE
         if chunk.reasoning:
             message["reasoning"] = message["reasoning_content"] = chunk.reasoning
         if chunk.tool_calls:
             message["tool_calls"] = [_call(call, whole) for call in chunk.tool_calls]
         logprobs = None
         if self._with_logprobs:
-            logprobs = {"content": Items(map(_with_top, chunk.logprobs))}
+            logprobs = {"content": Items(map(self._with_top, chunk.logprobs))}
         choice = {"index": index, "message" if whole else "delta": message, "logprobs": logprobs}
         return choice | self._shared_fields(chunk)
 
     def _top_level_fields(self, chunk: Chunk) -> JsonObject:
         return self._prompt_fields(0, chunk)
+
+    def _entry(self, entry: Logprob) -> JsonObject:
+        name = self._token_name(entry.token_id)
+        return {"token": name, "logprob": entry.logprob, "bytes": list(entry.token_bytes)}
+
+    def _with_top(self, entry: Logprob) -> JsonObject:
+        return self._entry(entry) | {"top_logprobs": list(map(self._entry, entry.top))}
 
 
 def _call(call: ToolCall, whole: bool) -> JsonObject:
@@ -125,12 +141,3 @@ def _call(call: ToolCall, whole: bool) -> JsonObject:
         return fields | {"function": {"arguments": call.arguments}}
     function = {"name": call.name, "arguments": call.arguments}
     return fields | {"id": call.id, "type": "function", "function": function}
-
-
-def _entry(entry: Logprob) -> dict[str, Any]:
-    piece = entry.token_bytes
-    return {"token": token_text(piece), "logprob": entry.logprob, "bytes": list(piece)}
-
-
-def _with_top(entry: Logprob) -> JsonObject:
-    return _entry(entry) | {"top_logprobs": list(map(_entry, entry.top))}

@@ -8,7 +8,12 @@ from typing import Any
 import attrs
 
 from triolet.server.api.dialects.fields import JsonObject, Refused, read
-from triolet.server.api.dialects.openai import REFUSED, OpenAiDialect, SharedFields, token_text
+from triolet.server.api.dialects.openai import (
+    NULL_PROMPT_FIELDS,
+    REFUSED,
+    OpenAiDialect,
+    SharedFields,
+)
 from triolet.server.api.encoding import Items, to_json
 from triolet.server.common.errors import invalid
 from triolet.server.common.logprobs import Logprob
@@ -51,6 +56,7 @@ class Completions(OpenAiDialect):
     }
     id_prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
+    null_in_choice = NULL_PROMPT_FIELDS | {"token_ids": None}
 
     def read(self, body: JsonObject) -> Inputs:
         fields = read(CompletionBody, body)
@@ -85,13 +91,13 @@ class Completions(OpenAiDialect):
     def _echo(self, index: int) -> str:
         if self._echoed is None:
             return ""
-        if (text := self._echoed[index // self.request.n]) is not None:
+        prompt = index // self.request.n
+        if (text := self._echoed[prompt]) is not None and prompt not in self.request.truncated:
             return text
         return self.core.encoder.decode(self.request.jobs[index].prompt)
 
     def _logprobs(self, index: int, chunk: Chunk, first: bool, echo: str) -> JsonObject:
         prompt = self.request.jobs[index].prompt if first and self._echoed is not None else ()
-        pieces = map(self.core.encoder.vocabulary.piece, chain(prompt, chunk.token_ids))
 
         def entries() -> Iterator[Logprob | None]:
             # Nothing predicts the first token.
@@ -102,7 +108,7 @@ class Completions(OpenAiDialect):
             )
 
         return {
-            "tokens": Items(map(token_text, pieces)),
+            "tokens": Items(map(self._token_name, chain(prompt, chunk.token_ids))),
             "token_logprobs": Items(entry and entry.logprob for entry in entries()),
             "top_logprobs": Items(entry and self._by_text(entry) for entry in entries()),
             "text_offset": Items(self._starts(index, prompt, echo, chunk.token_ids)),
@@ -128,7 +134,7 @@ class Completions(OpenAiDialect):
         top: dict[str, float] = {}
         for each in (*entry.top[: self._top], entry):
             # Best first, so that a token which decodes alike cannot replace a likelier one.
-            top.setdefault(token_text(each.token_bytes), each.logprob)
+            top.setdefault(self._token_name(each.token_id), each.logprob)
         return top
 
 

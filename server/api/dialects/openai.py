@@ -1,7 +1,7 @@
 """What OpenAI's chat and completions dialects share."""
 
 from abc import abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import chain
 from typing import Any, ClassVar
 
@@ -24,14 +24,13 @@ REFUSED = {
     "best_of": Refused("ask for n choices with logprobs, and pick one", (1,)),
     "use_beam_search": _NO_BEAMS,
     "length_penalty": _NO_BEAMS,
-    "truncate_prompt_tokens": Refused("a prompt is never cut"),
-    "allowed_token_ids": Refused("use logit_bias or structured_outputs"),
-    "bad_words": Refused("use logit_bias"),
     "logits_processors": Refused("requests cannot name code to run"),
-    "return_tokens_as_token_ids": Refused("use return_token_ids"),
     "guided_whitespace_pattern": Refused("whitespace in JSON is always bounded"),
     "structural_tag": Refused("use tools or a grammar"),
 }
+# A whole reply of vLLM's always has these, and its clients read them without looking.
+_NULL_IN_REPLY = dict.fromkeys(("service_tier", "system_fingerprint", "kv_transfer_params"))
+NULL_PROMPT_FIELDS = dict.fromkeys(("prompt_token_ids", "prompt_logprobs"))
 
 
 @attrs.frozen(kw_only=True)
@@ -49,12 +48,16 @@ class SharedFields(SamplingFields):
     logit_bias: dict[str, float] | None = None
     prompt_logprobs: int | None = None
     return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
     response_format: JsonObject | None = None
     structured_outputs: JsonObject | None = None
     guided_json: JsonObject | str | None = None
     guided_regex: str | None = None
     guided_choice: list[str] | None = None
     guided_grammar: str | None = None
+    # llama.cpp's:
+    grammar: str | None = None
+    json_schema: JsonObject | None = None
 
 
 @attrs.frozen(kw_only=True)
@@ -92,6 +95,9 @@ class OpenAiDialect(Dialect):
 
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
+    # Of a whole reply, unless they were asked for:
+    null_in_reply: ClassVar[Mapping[str, None]] = {}
+    null_in_choice: ClassVar[Mapping[str, None]] = {"token_ids": None}
 
     def __init__(self, core: EngineCore, request_id: str) -> None:
         super().__init__(core, request_id)
@@ -102,6 +108,7 @@ class OpenAiDialect(Dialect):
         self.stream = fields.stream
         self._options = fields.stream_options
         self._return_token_ids = fields.return_token_ids
+        self._tokens_as_ids = fields.return_tokens_as_token_ids
         self._return_prompt_logprobs = fields.prompt_logprobs is not None
         self._head = f"data: {to_json(self._envelope(self.chunk_object))[:-1]}"
         self._tail = ',"usage":null}\n\n' if self._options.include_usage else "}\n\n"
@@ -114,6 +121,8 @@ class OpenAiDialect(Dialect):
         given = {
             "response_format": read_format(fields.response_format, "response_format"),
             "structured_outputs": fields.structured_outputs,
+            "grammar": {"grammar": fields.grammar} if fields.grammar else None,
+            "json_schema": None if fields.json_schema is None else {"json": fields.json_schema},
         }
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(fields, f"guided_{kind}")) is not None:
@@ -135,6 +144,12 @@ class OpenAiDialect(Dialect):
 
     @abstractmethod
     def _choice(self, index: int, chunk: Chunk, *, first: bool, whole: bool) -> JsonObject: ...
+
+    def _token_name(self, token: int) -> str:
+        """What logprobs call it."""
+        if self._tokens_as_ids:
+            return f"token_id:{token}"
+        return token_text(self.core.encoder.vocabulary.piece(token))
 
     def _prompt_fields(self, index: int, chunk: Chunk) -> JsonObject:
         """vLLM's additions to a sequence's first chunk."""
@@ -189,12 +204,19 @@ class OpenAiDialect(Dialect):
 
     def whole(self, sequences: Sequence[Sequence[Chunk]]) -> JsonObject:
         choices = (
-            self._choice(index, fold(chunks), first=True, whole=True)
+            _with_nulls(
+                self._choice(index, fold(chunks), first=True, whole=True), self.null_in_choice
+            )
             for index, chunks in enumerate(sequences)
         )
         usage = _usage([chunks[-1].usage for chunks in sequences], self.request.n)
         body = self._envelope(self.whole_object) | {"choices": choices, "usage": usage}
-        return body | self._top_level_fields(sequences[0][0])
+        body |= self._top_level_fields(sequences[0][0])
+        return _with_nulls(body, {**_NULL_IN_REPLY, **self.null_in_reply})
+
+
+def _with_nulls(fields: JsonObject, nulls: Mapping[str, None]) -> JsonObject:
+    return fields | {name: None for name in nulls if name not in fields}
 
 
 def _usage(usages: Sequence[Usage], n: int) -> JsonObject:
@@ -220,11 +242,10 @@ def token_text(piece: bytes) -> str:
 
 
 def _by_token_id(entry: Logprob) -> JsonObject:
-    ranks = {other.token_id: rank for rank, other in enumerate(entry.top, start=1)}
     return {
         str(each.token_id): {
             "logprob": each.logprob,
-            "rank": ranks.get(each.token_id),
+            "rank": each.rank,
             "decoded_token": token_text(each.token_bytes),
         }
         for each in (entry, *entry.top)

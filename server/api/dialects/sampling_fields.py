@@ -11,6 +11,8 @@ _NOT_SHARED = ("max_tokens", "logprobs", "prompt_logprobs", "logit_bias", "struc
 _TYPES: dict[str, Any] = get_type_hints(Sampling) | {
     "stop": str | list[str],
     "stop_token_ids": list[int],
+    "allowed_token_ids": list[int],
+    "bad_words": list[str],
 }
 _FIELDS = {
     field.name: attrs.field(default=None, type=_TYPES[field.name] | None)

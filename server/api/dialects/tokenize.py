@@ -8,9 +8,8 @@ from triolet.server.api.dialects.fields import JsonObject, read
 from triolet.server.api.encoding import Items
 from triolet.server.common.errors import invalid
 from triolet.server.engine.core import EngineCore
-from triolet.server.text.prompts import Prompt, TextPrompt, check_ids
+from triolet.server.text.prompts import SPARE_CHARACTERS, Prompt, TextPrompt, check_ids
 
-MAX_CHARACTERS = 2**21  # and as many tokens, unless the context could hold more
 MAX_TEXT_BYTES = 2**23
 
 
@@ -31,7 +30,7 @@ class DetokenizeBody:
 
 def count(core: EngineCore, prompt: Prompt) -> tuple[int, ...]:
     """The ids of a prompt that may be longer than the context: callers ask in order to find out."""
-    return core.encoder.tokenize(prompt, core.capacity.max_model_len, MAX_CHARACTERS).tokens
+    return core.encoder.tokenize(prompt, core.capacity.max_model_len, SPARE_CHARACTERS).tokens
 
 
 class Tokenize(Query):

@@ -101,7 +101,7 @@ def run_rowwise(kernels, hidden, inner, rows=1):
 def run_sampling(kernels, vocab_size):
     indices, entries = empty(16, dtype=torch.int32), empty(4, 21, dtype=torch.int32)
     kernels.store_tokens(indices, indices, entries, indices)
-    out, history = Samples(entries, empty(4, 21)), History(indices, indices)
+    out, history = Samples(entries, empty(4, 21), indices), History(indices, indices)
     kernels.sample(out, empty(4, vocab_size), plan_of(4), history)
 
 

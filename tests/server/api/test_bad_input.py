@@ -40,7 +40,12 @@ REFUSED = {
     "guided_choice": [[], [1]],
     "guided_grammar": ["start: nothing"],
     "use_beam_search": [True],
-    "truncate_prompt_tokens": [5],
+    "truncate_prompt_tokens": [-2, "5"],
+    "truncation_side": ["middle"],
+    "allowed_token_ids": [[-1], [VOCAB_SIZE], ["a"], [True], 3],
+    "bad_words": ["a", [""], [1], ["a"] * 1025, ["x" * 33], ["\ud800"]],
+    "grammar": ["root ::= nothing", 1],
+    "json_schema": [{"type": "nonsense"}],
 }
 IMAGE = {"type": "image_url", "image_url": {"url": "data:,"}}
 REFUSED_BY_ROUTE = {
