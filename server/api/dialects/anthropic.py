@@ -1,24 +1,26 @@
 """Anthropic's /v1/messages, and its count_tokens."""
 
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import attrs
 import jiter
 
+from triolet.server.api.dialects.anthropic_input import Typed, read_messages
+from triolet.server.api.dialects.anthropic_tools import Toolbox
 from triolet.server.api.dialects.base import Endpoint, Query, named_event
 from triolet.server.api.dialects.content_blocks import BlockDialect, ContentBlock
-from triolet.server.api.dialects.fields import JsonObject, Refused, read, unsupported
+from triolet.server.api.dialects.fields import JsonObject, Refused, read
 from triolet.server.api.dialects.openai import read_format
 from triolet.server.api.dialects.sampling_fields import SamplingFields, sampling_of
 from triolet.server.api.dialects.tokenize import count
 from triolet.server.api.encoding import to_json
 from triolet.server.api.errors import ApiError
 from triolet.server.common.errors import invalid
+from triolet.server.common.output import Chunk, Usage
 from triolet.server.engine.request import Inputs
 from triolet.server.text.chat import Chat
+from triolet.server.text.prompts import sizes_in
 
-_BILLING_HEADER = "x-anthropic-billing-header"
 _ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -38,12 +40,12 @@ _DELTAS = {
 
 
 @attrs.frozen(kw_only=True)
-class _Typed:
-    type: str
+class _Thinking(Typed):
+    budget_tokens: int | None = None
 
 
 @attrs.frozen(kw_only=True)
-class _ToolChoice(_Typed):
+class _ToolChoice(Typed):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
@@ -53,44 +55,6 @@ class _OutputConfig:
     format: JsonObject | None = None
 
 
-@attrs.frozen(kw_only=True)
-class _Tool:
-    name: str
-    input_schema: JsonObject
-    description: str | None = None
-    strict: bool | None = None
-
-
-@attrs.frozen(kw_only=True)
-class _Message:
-    role: str
-    content: str | list[Any]
-
-
-@attrs.frozen(kw_only=True)
-class _Text:
-    text: str
-
-
-@attrs.frozen(kw_only=True)
-class _Thought:
-    thinking: str
-
-
-@attrs.frozen(kw_only=True)
-class _ToolUse:
-    id: str
-    name: str
-    input: JsonObject = attrs.Factory(dict)
-
-
-@attrs.frozen(kw_only=True)
-class _ToolResult:
-    tool_use_id: str
-    content: str | list[Any] = ""
-    is_error: bool = False
-
-
 @attrs.frozen(kw_only=True, slots=False)
 class CountBody:
     model: str | None = None
@@ -98,7 +62,7 @@ class CountBody:
     system: str | list[JsonObject] = ""
     tools: list[JsonObject] | None = None
     tool_choice: _ToolChoice | None = None
-    thinking: _Typed | None = None
+    thinking: _Thinking | None = None
     chat_template_kwargs: JsonObject | None = None
 
 
@@ -112,25 +76,18 @@ class MessagesBody(CountBody, SamplingFields):
 
 
 def _chat(fields: CountBody) -> Chat:
-    if not fields.messages:
-        raise invalid("messages", "must not be empty")
-    # The billing header changes on every call, and would keep the prefix cache from ever hitting.
-    texts = _texts(fields.system, "system")
-    if texts and texts[0].startswith(_BILLING_HEADER):
-        texts[0] = texts[0].partition("\n")[2]
-    system = "\n".join(filter(None, texts))
-    messages: list[JsonObject] = [{"role": "system", "content": system}] if system else []
-    for index, message in enumerate(fields.messages):
-        messages += _turns(read(_Message, message, f"messages[{index}]"), f"messages[{index}]")
+    toolbox = Toolbox(fields.tools or ())
+    messages = read_messages(fields.system, fields.messages, toolbox)
     choice = fields.tool_choice or _ToolChoice(type="auto")
     if choice.type not in (*_CHOICES, "tool"):
         raise invalid("tool_choice.type", "must be auto, any, tool or none")
+    toolbox.load(choice.name)
     named = {"type": "function", "function": {"name": choice.name}}
     thinks = fields.thinking is not None and fields.thinking.type != "disabled"
     last = messages[-1]
     return Chat(
         messages,
-        tools=[_tool(tool, f"tools[{index}]") for index, tool in enumerate(fields.tools or ())],
+        tools=toolbox.offered,
         tool_choice=_CHOICES.get(choice.type, named),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         continue_final_message=last["role"] == "assistant" and not last["tool_calls"],
@@ -138,55 +95,14 @@ def _chat(fields: CountBody) -> Chat:
     )
 
 
-def _tool(given: Any, param: str) -> JsonObject:
-    if isinstance(given, dict) and given.get("type") not in (None, "custom"):
-        raise unsupported(f"{param}.type", "a tool must be the client's own, with an input_schema")
-    tool = read(_Tool, given, param)
-    function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
-    return {"type": "function", "function": function | {"strict": tool.strict}}
-
-
-def _texts(content: str | list[Any], param: str) -> list[str]:
-    if isinstance(content, str):
-        return [content]
-    return [_text(block, f"{param}[{index}]") for index, block in enumerate(content)]
-
-
-def _text(block: Any, param: str) -> str:
-    if (kind := read(_Typed, block, param).type) != "text":
-        reason = f"this server reads text, and no images or other blocks of type {kind[:40]!r}"
-        raise unsupported(param, reason)
-    return read(_Text, block, param).text
-
-
-def _turns(message: _Message, param: str) -> Iterator[JsonObject]:
-    """A tool's result is a turn of its own, ahead of the user's words."""
-    if message.role not in ("user", "assistant", "system"):
-        raise invalid(f"{param}.role", "must be user or assistant")
-    blocks = message.content
-    blocks = [{"type": "text", "text": blocks}] if isinstance(blocks, str) else blocks
-    texts, thoughts, calls, results = [], [], [], 0
-    for index, block in enumerate(blocks):
-        where = f"{param}.content[{index}]"
-        match message.role, read(_Typed, block, where).type:
-            case "assistant", "thinking":
-                thoughts.append(read(_Thought, block, where).thinking)
-            case "assistant", "redacted_thinking":
-                pass  # only the server that wrote it can read it
-            case "assistant", "tool_use":
-                use = read(_ToolUse, block, where)
-                calls.append({"id": use.id, "function": {"name": use.name, "arguments": use.input}})
-            case "user", "tool_result":
-                result = read(_ToolResult, block, where)
-                text = "\n".join(_texts(result.content, f"{where}.content"))
-                text = f"Error: {text}" if result.is_error else text
-                yield {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
-                results += 1
-            case _:
-                texts.append(_text(block, where))
-    if texts or not results:
-        reasoning = "\n".join(thoughts) or None
-        yield {"role": message.role, "content": texts, "reasoning": reasoning, "tool_calls": calls}
+def _overflow(message: str) -> str:
+    """Agents compact their history on this opening, and by as much as its numbers say."""
+    if (sizes := sizes_in(message)) is None:
+        return f"prompt is too long: {message}"
+    tokens, may_have_more, context = sizes
+    size = f"at least {tokens}" if may_have_more else tokens
+    most = min(context, tokens - 1)  # a prompt that just fills the context is too long as well
+    return f"prompt is too long: {size} tokens > {most} maximum. {message}"
 
 
 class _AnthropicErrors(Endpoint):
@@ -200,7 +116,7 @@ class _AnthropicErrors(Endpoint):
         kind = _ERROR_TYPES.get(failure.status, "invalid_request_error")
         message = failure.message
         if failure.code == "context_length_exceeded":
-            message = f"prompt is too long: {message}"  # agents compact their history on this
+            message = _overflow(message)
         kind = "api_error" if failure.code == "engine_failed" else kind
         return {"type": "error", "error": {"type": kind, "message": message}}
 
@@ -220,6 +136,7 @@ class Messages(_AnthropicErrors, BlockDialect):
     body_type = MessagesBody
     id_prefix = "msg_"
     heartbeat = named_event("ping")
+    _first: Usage | None = None  # of a stream's first chunk
 
     def read(self, body: JsonObject) -> Inputs:
         fields = read(MessagesBody, body)
@@ -227,9 +144,13 @@ class Messages(_AnthropicErrors, BlockDialect):
         if fields.output_config and fields.output_config.format:
             wanted, param = fields.output_config.format, "output_config.format"
         self.spellings |= {"stop": "stop_sequences", "structured_outputs": param}
+        budget = fields.thinking.budget_tokens if fields.thinking else None
+        if budget is not None:
+            self.spellings["thinking_token_budget"] = "thinking.budget_tokens"
         sampling = sampling_of(
             fields,
             max_tokens=fields.max_tokens,
+            thinking_token_budget=budget,
             stop=fields.stop_sequences or None,
             structured_outputs=read_format(wanted, param),
         )
@@ -242,24 +163,24 @@ class Messages(_AnthropicErrors, BlockDialect):
         head = {"id": self.id, "type": "message", "role": "assistant", "model": self.core.name}
         return head | {"content": content, **ending, "usage": usage}
 
-    def _ending(self) -> tuple[JsonObject, JsonObject]:
-        last = self.last
+    def _ending(self) -> JsonObject:
+        last, asked = self.last, self.request.sampling.max_tokens
         reason, sequence = _STOP_REASONS[last.finish_reason or "stop"], None
         if reason == "end_turn" and isinstance(last.stop_reason, str):
             reason, sequence = "stop_sequence", last.stop_reason
-        # Anthropic's input_tokens leaves out those that were read from the cache.
-        usage = {
-            "input_tokens": last.usage.prompt_tokens - last.usage.cached_tokens,
-            "cache_read_input_tokens": last.usage.cached_tokens,
-            "cache_creation_input_tokens": 0,
-            "output_tokens": last.usage.completion_tokens,
-        }
-        return {"stop_reason": reason, "stop_sequence": sequence}, usage
+        if reason == "max_tokens" and self.request.jobs[0].max_tokens != asked:
+            reason = "model_context_window_exceeded"
+        return {"stop_reason": reason, "stop_sequence": sequence}
 
-    def opening(self) -> str:
-        usage = {"input_tokens": len(self.request.jobs[0].prompt), "output_tokens": 0}
-        message = self._message([], {"stop_reason": None, "stop_sequence": None}, usage)
-        return named_event("message_start", message=message)
+    def frames(self, index: int, chunk: Chunk) -> str:
+        """The message starts with the first chunk, which tells how much was cached."""
+        start = ""
+        if self._first is None:
+            self._first = chunk.usage
+            ending = {"stop_reason": None, "stop_sequence": None}
+            message = self._message([], ending, _usage(chunk.usage, 0))
+            start = named_event("message_start", message=message)
+        return start + super().frames(index, chunk)
 
     def _opened(self, block: ContentBlock) -> str:
         return named_event(
@@ -277,7 +198,8 @@ class Messages(_AnthropicErrors, BlockDialect):
         return named_event("content_block_stop", index=block.index)
 
     def closing(self) -> str:
-        ending, usage = self._ending()
+        ending = self._ending()
+        usage = _usage(self._first or self.last.usage, self.last.usage.completion_tokens)
         return named_event("message_delta", delta=ending, usage=usage) + named_event("message_stop")
 
     def error_frames(self, failure: ApiError) -> str:
@@ -285,7 +207,18 @@ class Messages(_AnthropicErrors, BlockDialect):
 
     def _finished(self) -> JsonObject:
         content = [_block(block, block.content) for block in self.blocks]
-        return self._message(content, *self._ending())
+        usage = _usage(self.last.usage, self.last.usage.completion_tokens)
+        return self._message(content, self._ending(), usage)
+
+
+def _usage(usage: Usage, output_tokens: int) -> JsonObject:
+    """Anthropic's input_tokens leaves out those that were read from the cache."""
+    return {
+        "input_tokens": usage.prompt_tokens - usage.cached_tokens,
+        "cache_read_input_tokens": usage.cached_tokens,
+        "cache_creation_input_tokens": 0,
+        "output_tokens": output_tokens,
+    }
 
 
 def _block(block: ContentBlock, content: str) -> JsonObject:
