@@ -23,6 +23,7 @@ from triolet.server.common.json_limits import (
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
 MAX_STOP_TOKEN_IDS = 1024
+MAX_ALLOWED_TOKEN_IDS = 2**19  # more than any vocabulary
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 256
 MAX_SALT_LENGTH = 1024
@@ -119,7 +120,10 @@ def _stop_token_ids(value: Iterable[int] | None) -> tuple[int, ...]:
 def _allowed_token_ids(value: Iterable[int] | None) -> tuple[int, ...]:
     if value is not None and not isinstance(value, Iterable):
         raise _refusal("allowed_token_ids", "a list of token ids", value)
-    tokens = tuple(value or ())
+    if len(tokens := tuple(value or ())) > MAX_ALLOWED_TOKEN_IDS:
+        raise _refusal("allowed_token_ids", f"at most {MAX_ALLOWED_TOKEN_IDS} ids", len(tokens))
+    if set(map(type, tokens)) == {int} and min(tokens) >= 0 and max(tokens) <= INT64_MAX:
+        return tokens  # the usual case, with no Python for each id
     for token in tokens:
         if not is_integer(token, 0):
             raise _refusal("allowed_token_ids", "token ids", token)

@@ -65,18 +65,17 @@ def catalogue(vocab_size, context, letter_a):
         "name": "n" * 16 * MIB,
         "tools": [{"type": "function"}] * 1000,
     }
-    # They share their last tokens, so that each is compared to its end.
     words = [f"{own} " + "a " * 24 + "b" for own in range(1024)]
-    repeated = ids(1) * 2_000_000
+    repeated = ids(1) * 2**19
     deferred = [
-        {"name": f"t{i}", "input_schema": {}, "defer_loading": i > 0} for i in range(80_000)
+        {"name": f"t{i}", "input_schema": {}, "defer_loading": i > 0} for i in range(10_000)
     ]
     references = [{"type": "tool_reference", "tool_name": "t1"}] * 200_000
     found = {"type": "tool_result", "tool_use_id": "1", "content": references}
     cut = {"truncate_prompt_tokens": 8}
     entries = [
         ("1,024 bad words", COMPLETIONS, long(bad_words=words, n=128), 200),
-        ("2M allowed ids", COMPLETIONS, long(allowed_token_ids=repeated, n=128), 200),
+        ("524,288 allowed ids", COMPLETIONS, long(allowed_token_ids=repeated, n=128), 200),
         (
             "every id allowed, under a grammar",
             COMPLETIONS,
@@ -84,7 +83,7 @@ def catalogue(vocab_size, context, letter_a):
             200,
         ),
         ("15 prompts of 2M tokens, cut", COMPLETIONS, long(prompt=["1" * 2**21] * 15, **cut), 200),
-        ("80,000 deferred tools", MESSAGES, {"messages": say(), "tools": deferred}, 200),
+        ("10,000 deferred tools", MESSAGES, {"messages": say(), "tools": deferred}, 200),
         ("200,000 tool references", MESSAGES, {"messages": say([found])}, 400),
         ("a schema that crashes", COMPLETIONS, long(response_format=schema(chained_schema())), 400),
         ("8,000 chained rules", COMPLETIONS, long(guided_grammar=chained_gbnf()), None),

@@ -9,6 +9,8 @@ from triolet.server.api.dialects.fields import JsonObject, read, unsupported
 from triolet.server.common.errors import invalid
 from triolet.server.text.tools import MAX_NAME
 
+MAX_KNOWN_TOOLS = 10_000  # deferred ones included
+
 
 @attrs.frozen(kw_only=True)
 class _Tool:
@@ -26,6 +28,8 @@ class Toolbox:
     """
 
     def __init__(self, given: Sequence[Any]) -> None:
+        if len(given) > MAX_KNOWN_TOOLS:
+            raise invalid("tools", f"must be a list of at most {MAX_KNOWN_TOOLS} tools")
         self._known: dict[str, _Tool] = {}
         self._withdrawn: set[str] = set()
         server_searches = False
