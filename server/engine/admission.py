@@ -9,6 +9,7 @@ from triolet.server.engine.generation import Generation
 from triolet.server.engine.lease import Lease
 from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.request import Request
+from triolet.server.engine.thinking_budget import ThinkingBudget, binding_budget
 from triolet.server.text.chunks import ChunkBuilder
 from triolet.server.text.vocabulary import Vocabulary
 
@@ -27,7 +28,7 @@ class Admission:
         bridge: Bridge,
         vocabulary: Vocabulary,
         request: Request,
-        serve_masks: Callable[[str, list[Lease]], MaskServer],
+        serve_masks: Callable[[str | None, ThinkingBudget | None, list[Lease]], MaskServer],
         packed: bool,
     ) -> None:
         self.leases: list[Lease] = []
@@ -42,8 +43,10 @@ class Admission:
     async def __aenter__(self) -> "Admission":
         await trio.lowlevel.checkpoint()
         self.leases = self._bridge.submit(self._request)
-        if self._request.grammar is not None:
-            self._masks = self._serve_masks(self._request.grammar, self.leases)
+        thinking = binding_budget(self._request)
+        budget = None if thinking is None else ThinkingBudget(thinking, self._vocabulary)
+        if self._request.grammar is not None or budget is not None:
+            self._masks = self._serve_masks(self._request.grammar, budget, self.leases)
         return self
 
     @trio.lowlevel.enable_ki_protection

@@ -25,6 +25,7 @@ from triolet.server.engine.messages import (
     Update,
 )
 from triolet.server.engine.request import Request
+from triolet.server.engine.thinking_budget import binding_budget
 
 OpenRunner = Callable[[Callable[[], None]], AbstractContextManager[Runner]]
 """Entered on the step thread. It calls its argument often while loading; that may raise."""
@@ -113,7 +114,7 @@ class Bridge:
         self._leases.update((lease.sequence_id, lease) for lease in leases)
         if count > 1:
             self._sizes[first] = count
-        masked = request.grammar is not None
+        masked = request.grammar is not None or binding_budget(request) is not None
         self._put(Submit(first, request.jobs, request.settings, request.sampling.priority, masked))
         self._has_work.set()
         return leases

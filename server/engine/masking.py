@@ -3,21 +3,25 @@
 import json
 import math
 from collections.abc import Sequence
+from typing import NoReturn
 
 import numpy as np
 import trio
 
 from triolet.arithmetic import ceil_div
+from triolet.model.runtime.interface import TokenMask
 from triolet.server.common.errors import GenerationError, GrammarError
 from triolet.server.engine.bridge import Bridge
 from triolet.server.engine.lease import Lease
 from triolet.server.engine.messages import MaskRequest
+from triolet.server.engine.thinking_budget import ThinkingBudget
 from triolet.server.text.grammar import compiler
 from triolet.server.text.grammar.process import GrammarProcess, GrammarRefused
 
 
 class MaskServer:
-    """Passes one request's `MaskRequest`s to its grammar process, and the masks back.
+    """Passes one request's `MaskRequest`s to its grammar process, and the masks back, which
+    its thinking budget may narrow.
 
     A task of the engine's nursery, so that masks come whether or not anyone is reading.
 
@@ -28,7 +32,8 @@ class MaskServer:
         self,
         bridge: Bridge,
         grammars: compiler.GrammarCompiler,
-        grammar: str,
+        grammar: str | None,
+        budget: ThinkingBudget | None,
         leases: Sequence[Lease],
     ) -> None:
         self.scope = trio.CancelScope()
@@ -36,6 +41,8 @@ class MaskServer:
         self._bridge = bridge
         self._grammars = grammars
         self._grammar = grammar
+        self._budget = budget
+        self._words = ceil_div(bridge.capacity.vocab_size, 32)
         self._leases = {lease.sequence_id: lease for lease in leases}
         self._matched: set[int] = set()
         # Bounded all the same: a sequence asks again only once it has had its answer.
@@ -47,6 +54,8 @@ class MaskServer:
         try:
             with self.scope:
                 first = await self._requests.receive()  # a request in the queue has no process
+                if self._grammar is None:
+                    await self._answer_alone(first)
                 async with self._grammars.open_matcher(self._grammar) as matcher:
                     while True:
                         await self._answer(matcher, first)
@@ -60,6 +69,18 @@ class MaskServer:
         finally:
             self.done.set()
 
+    async def _answer_alone(self, request: MaskRequest) -> NoReturn:
+        """A thinking budget needs no process."""
+        anything = np.full(self._words, -1, np.int32)
+        while True:
+            self._send(request, (anything,) * (len(request.drafts) + 1))
+            request = await self._requests.receive()
+
+    def _send(self, request: MaskRequest, masks: tuple[TokenMask, ...]) -> None:
+        if self._budget is not None:
+            masks = self._budget.narrow(request, masks)
+        self._bridge.send_masks(request.sequence_id, masks)
+
     async def _answer(self, matcher: GrammarProcess, first: MaskRequest) -> None:
         waiting = self._requests.statistics().current_buffer_used
         requests = [first, *(self._requests.receive_nowait() for _ in range(waiting))]
@@ -72,7 +93,6 @@ class MaskServer:
         self._matched.update(request.sequence_id for request in requests)
         message = {"requests": requests, "ended": ended, "seconds": compiler.MOST_SECONDS}
         await matcher.send(json.dumps(message).encode())
-        words = ceil_div(self._bridge.capacity.vocab_size, 32)
-        for sequence_id, _, drafts in requests:
-            masks = np.frombuffer(await matcher.receive(), np.int32).reshape(len(drafts) + 1, -1)
-            self._bridge.send_masks(sequence_id, tuple(masks[:, :words]))
+        for request in requests:
+            masks = np.frombuffer(await matcher.receive(), np.int32)
+            self._send(request, tuple(masks.reshape(len(request.drafts) + 1, -1)[:, : self._words]))

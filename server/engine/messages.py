@@ -18,7 +18,7 @@ class Submit:
     jobs: Sequence[Job]
     settings: Sequence[SamplerSettings]
     priority: int = 0
-    masked: bool = False  # by a grammar
+    masked: bool = False  # by a grammar or a thinking budget
 
 
 class MaskRequest(NamedTuple):

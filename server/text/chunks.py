@@ -35,7 +35,7 @@ class ChunkBuilder:
         self._packed = packed
         self._detokenizer = Detokenizer(vocabulary, sampling, reply_format.markers)
         self._parser: ReplyParser | None = None
-        if reply_format.thinking or reply_format.calls:
+        if reply_format.thinking or reply_format.calls or reply_format.wrapping:
             self._parser = ReplyParser(reply_format, sampling.structured_outputs is not None)
         self._prompt_scores = PackedLogprobs(vocabulary.piece) if job.score_prompt else None
         self._tokens: list[int] = []

@@ -6,97 +6,15 @@ not arrived, so where the text was cut makes no difference to the result.
 
 import json
 import secrets
-from collections.abc import Callable, Generator
-from typing import TypeVar
 
 from triolet.server.common.output import ToolCall
-from triolet.server.text.detokenizer import start_of_partial
-from triolet.server.text.template import ReplyFormat, Thinking
-from triolet.server.text.tools import AllowedCalls
+from triolet.server.text.call_formats import PYTHON_TAG, CallFormat, Thinking
+from triolet.server.text.formats.arguments import TaggedArguments
+from triolet.server.text.formats.cursor import Cursor, Reading
+from triolet.server.text.formats.patterns import MARKER, SPACE, atoms
+from triolet.server.text.formats.reply_format import ReplyFormat
 
-T = TypeVar("T")
-Reading = Generator[None, None, T]
-
-_SPACE = " \t\r\n"
 _ARGUMENT_KEYS = ("arguments", "parameters")
-_LONGEST_NAME = 256
-
-
-class _Cursor:
-    """Text that is still arriving. What has been read stays until it is cut off."""
-
-    def __init__(self) -> None:
-        self.text = ""
-        self.at = 0
-        self.ended = False
-
-    def cut(self) -> str:
-        read, self.text, self.at = self.text[: self.at], self.text[self.at :], 0
-        return read
-
-    def peek(self) -> Reading[str]:
-        while self.at == len(self.text) and not self.ended:
-            yield
-        return self.text[self.at : self.at + 1]
-
-    def skip(self, characters: str = _SPACE) -> Reading[None]:
-        while (char := (yield from self.peek())) and char in characters:
-            self.at = len(self.text) - len(self.text[self.at :].lstrip(characters))
-
-    def take(self, marker: str) -> Reading[bool]:
-        """Read the marker and any space before it, or else nothing."""
-        start = self.at
-        yield from self.skip()
-        while not self.text.startswith(marker, self.at):
-            if self.ended or not marker.startswith(self.text[self.at : self.at + len(marker)]):
-                self.at = start
-                return False
-            yield
-        self.at += len(marker)
-        return True
-
-    def pass_on(self, emit: Callable[[str], None], marker: str | None = None) -> Reading[bool]:
-        """Emit all up to the marker and the space before it, or up to the end if none comes."""
-        spaces: list[str] = []  # set aside, so that a long run of them is not read again and again
-        while marker is None or marker not in self.text:
-            waiting = None if self.ended else marker
-            self.at = start_of_partial(self.text, waiting) if waiting else len(self.text)
-            read = self.cut()
-            if (certain := read.rstrip(_SPACE) if waiting else read) or not waiting:
-                emit("".join([*spaces, certain]))
-                spaces.clear()
-            spaces.append(read[len(certain) :])
-            if self.ended:
-                return False
-            yield
-        self.text = "".join([*spaces, self.text])
-        self.at = len(self.text[: self.text.index(marker)].rstrip(_SPACE))
-        emit(self.cut())
-        return True
-
-    def value(self, emit: Callable[[str], None] | None = None) -> Reading[bool]:
-        """Read one JSON value, by its brackets and quotes alone. False if it breaks off."""
-        depth, in_string, escaped = 0, False, False
-        while char := (yield from self.peek()):
-            if not in_string and (char == "<" or (depth == 0 and char in ",}]" + _SPACE)):
-                return depth == 0
-            self.at += 1
-            if emit is not None:
-                emit(char)
-                self.cut()
-            if in_string:
-                in_string, escaped = escaped or char != '"', not escaped and char == "\\"
-            else:
-                in_string = char == '"'
-                depth += (char in "{[") - (char in "}]")
-            if depth == 0 and not in_string and char in '"}]':
-                return True
-        return False
-
-    def raw_value(self) -> Reading[str]:
-        yield from self.skip()
-        start = self.at
-        return self.text[start : self.at] if (yield from self.value()) else ""
 
 
 class ReplyParser:
@@ -105,142 +23,192 @@ class ReplyParser:
     def __init__(self, reply_format: ReplyFormat, structured: bool) -> None:
         self.thinking = False
         self.called = False  # there was a call, and the last one was written to its end
-        self.afterword = ""  # text that followed a call; it is held so that the order is fixed
+        self._format = reply_format
         self._structured = structured
-        self._cursor = _Cursor()
-        self._reasoning = self._text = ""
-        self._pieces: list[ToolCall] = []
+        self._cursor = Cursor()
+        self._reasoning: list[str] = []
+        self._text: list[str] = []
+        self._afterword: list[str] = []
+        self._pieces: list[tuple[int, str, str, list[str]]] = []
         self._count = 0
-        self._reading = self._reply(reply_format)
+        self._reading = self._reply()
         next(self._reading, None)
+
+    @property
+    def afterword(self) -> str:
+        """Text that followed a call. It is held to the end, so that the order is fixed."""
+        text = "".join(self._afterword)
+        return "" if text.isspace() else text
 
     def feed(self, text: str, *, last: bool = False) -> None:
         self._cursor.text += text
         self._cursor.ended = last
         next(self._reading, None)
+        self._cursor.shelve()
 
     def take(self) -> tuple[str, str, tuple[ToolCall, ...]]:
         """The reasoning, text and pieces of calls that have become certain since the last time."""
-        taken = self._reasoning, self._text, tuple(self._pieces)
-        self._reasoning = self._text = ""
-        self._pieces.clear()
+        calls = tuple(ToolCall(at, id, name, "".join(text)) for at, id, name, text in self._pieces)
+        taken = "".join(self._reasoning), "".join(self._text), calls
+        for each in (self._reasoning, self._text, self._pieces):
+            each.clear()
         return taken
 
-    def _add_reasoning(self, text: str) -> None:
-        self._reasoning += text
-
     def _add_text(self, text: str) -> None:
-        if self._count:
-            self.afterword += text
-        else:
-            self._text += text
+        (self._afterword if self._count else self._text).append(text)
 
     def _open_call(self, name: str) -> None:
-        self._pieces.append(ToolCall(self._count, f"call_{secrets.token_hex(12)}", name, ""))
+        self._pieces.append((self._count, f"call_{secrets.token_hex(12)}", name, []))
         self._count += 1
         self.called = False
+        self._cursor.cut()
 
     def _add_arguments(self, text: str) -> None:
-        if self._pieces:
-            last = self._pieces[-1]
-            self._pieces[-1] = ToolCall(last.index, last.id, last.name, last.arguments + text)
-        else:
-            self._pieces.append(ToolCall(self._count - 1, "", "", text))
+        if text and not self._pieces:
+            self._pieces.append((self._count - 1, "", "", []))
+        if text:
+            self._pieces[-1][3].append(text)
 
-    def _reply(self, reply_format: ReplyFormat) -> Reading[None]:
-        cursor, calls = self._cursor, reply_format.calls
-        if reply_format.thinking is not None:
-            yield from self._thought(reply_format.thinking)
-        if calls is not None and (calls.format.bare or self._structured):
-            # Inside an answer, what looks like a call is part of the answer.
-            while (yield from self._calls(calls)):
-                pass
-        elif calls is not None:
-            while (yield from cursor.pass_on(self._add_text, calls.format.opener)):
-                yield from self._calls(calls)
-        yield from cursor.pass_on(self._add_text)
-        if self.afterword.isspace():
-            self.afterword = ""
+    def _reply(self) -> Reading[None]:
+        thinking, wrapping = self._format.thinking, self._format.wrapping
+        if thinking is not None:
+            yield from self._thought(thinking, thinking.begun)
+        while (yield from self._part()):
+            if thinking is not None and wrapping is not None and not self._count:
+                yield from self._thought(thinking, begun=False)
 
-    def _thought(self, thinking: Thinking) -> Reading[None]:
-        cursor = self._cursor
-        if not thinking.begun and not (yield from cursor.take(thinking.opener)):
+    def _thought(self, thinking: Thinking, begun: bool) -> Reading[None]:
+        cursor, closer = self._cursor, thinking.closer.strip()
+        if not begun and not (yield from cursor.take(thinking.opener.strip())):
+            # Some models mark that they did not think by the closer alone.
+            if (yield from cursor.take(closer)):
+                yield from cursor.skip("\n")
+                cursor.cut()
             return
         self.thinking = True
         yield from cursor.skip("\n")
         cursor.cut()
-        yield from cursor.pass_on(self._add_reasoning, thinking.closer)
-        yield from cursor.take(thinking.closer)
+        yield from cursor.pass_on(self._reasoning.append, closer)
+        yield from cursor.take(closer)
         self.thinking = False
         yield from cursor.skip("\n")
         cursor.cut()
 
-    def _calls(self, calls: AllowedCalls) -> Reading[bool]:
-        """Read what one opener begins. What turns out to be no call is given back as text."""
-        cursor, format, before = self._cursor, calls.format, self._count
-        if not (yield from cursor.take(format.opener)) and not format.bare:
+    def _part(self) -> Reading[bool]:
+        """Calls and text, to the reply's end or the closer of wrapped text. True for the latter."""
+        cursor, wrapping = self._cursor, self._format.wrapping
+        format = self._format.calls.format if self._format.calls else None
+        while format is not None and (yield from self._calls(format)):
+            pass
+        for opener in wrapping.openers if wrapping else ():
+            if (yield from cursor.sees(opener)) and (yield from self._take_whole(opener)):
+                cursor.cut()
+                break
+        closers = (wrapping.closer,) if wrapping and wrapping.closer else ()
+        openers: tuple[str, ...] = ()
+        # Inside an answer, what looks like a call is part of the answer.
+        if format is not None and not self._structured:
+            openers = ("{", PYTHON_TAG) if format.bare else (format.opener,) * bool(format.opener)
+        while (yield from cursor.pass_on(self._add_text, *closers, *openers)):
+            if wrapping and closers and (yield from cursor.take(wrapping.closer)):
+                yield from cursor.match(wrapping.resumer)
+                cursor.cut()
+                return True
+            if format is not None:
+                yield from self._calls(format, gives_back=True)
+        return False
+
+    def _take_whole(self, opener: str) -> Reading[bool]:
+        """An opener that is a plain word must not be the start of a longer one."""
+        cursor = self._cursor
+        if not MARKER.search(opener):
+            return (yield from cursor.take(opener.lstrip()))
+        yield from cursor.match(opener)
+        yield from cursor.exactly(opener[len(opener.rstrip()) :])
+        return True
+
+    def _calls(self, format: CallFormat, gives_back: bool = False) -> Reading[bool]:
+        """Read what one opener begins. If it is no call, it is left unread, or given as text."""
+        cursor = self._cursor
+        if format.bare:
+            yield from cursor.take(PYTHON_TAG)
+        begins = (yield from cursor.match(format.before)) is not None
+        if not (begins and (yield from self._call(format))):
+            if not gives_back:
+                cursor.rewind(0)
+                return False
+            if not cursor.place:
+                yield from cursor.take(format.opener)
+            self._add_text(cursor.cut())
             return False
-        if format.after_name is not None:
-            yield from self._named_call(*format.after_name)
-        else:
-            listed = format.listed and (yield from cursor.take("["))
-            while (yield from self._object_call(calls)) and listed:
-                if (yield from cursor.take("]")) or not (yield from cursor.take(",")):
-                    cursor.cut()
-                    break
-        if self._count > before and (yield from cursor.take(format.closer or ";")):
-            cursor.cut()
-        self._add_text(cursor.cut())
-        return self._count > before
+        while format.between is not None and (yield from cursor.match(format.between)) is not None:
+            if not (yield from self._call(format)):
+                cursor.rewind(0)
+                break
+        yield from cursor.match(format.after, partly=True)
+        yield from cursor.match(format.end_token)
+        cursor.cut()
+        return True
 
-    def _named_call(self, id_marker: str, arguments_marker: str) -> Reading[None]:
-        cursor = self._cursor
-        name = yield from self._word()
-        if (yield from cursor.take(id_marker)):
-            yield from self._word()
-        if name and (yield from cursor.take(arguments_marker)):
-            self._open_call(name)
-            yield from cursor.skip()
-            cursor.cut()
-            self.called = yield from cursor.value(self._add_arguments)
+    def _call(self, format: CallFormat) -> Reading[bool]:
+        if format.keys is not None:
+            return (yield from self._object_call(*format.keys, format.bare))
+        cursor, start = self._cursor, self._cursor.place
+        for head in (format.head, *format.other_heads):
+            name = yield from cursor.match(head)
+            is_marked = format.opener or MARKER.search(head)
+            if name and (is_marked or self._is_tool(name)) and (yield from self._goes_on(format)):
+                self._open_call(name)
+                types = self._format.types.get(name, {})
+                self.called = yield from format.arguments.read(cursor, self._add_arguments, types)
+                yield from cursor.match(format.tail, partly=True)
+                cursor.cut()
+                return True
+            cursor.rewind(start)
+        return False
 
-    def _word(self) -> Reading[str]:
-        cursor = self._cursor
-        yield from cursor.skip()
-        start = cursor.at
-        while cursor.at - start < _LONGEST_NAME and (yield from cursor.peek()) not in "[" + _SPACE:
-            cursor.at += 1
-        return cursor.text[start : cursor.at]
+    def _goes_on(self, format: CallFormat) -> Reading[bool]:
+        """Whether arguments follow a name, or the end of a call that has none."""
+        starts = [format.arguments.start]
+        if isinstance(format.arguments, TaggedArguments):
+            starts.append(" ".join(atoms(format.tail + format.after)[:1]))
+        for start in starts:
+            if (yield from self._cursor.sees(start)):
+                return True
+        return False
 
-    def _object_call(self, calls: AllowedCalls) -> Reading[bool]:
+    def _is_tool(self, name: str | None) -> bool:
+        calls = self._format.calls
+        return calls is not None and any(tool.name == name for tool in calls.tools)
+
+    def _object_call(self, name_key: str, arguments_key: str, bare: bool) -> Reading[bool]:
         """`{"name": ..., "arguments": ...}` in any order. Arguments stream after a name."""
-        cursor, bare = self._cursor, calls.format.bare
+        cursor, argument_keys = self._cursor, (arguments_key, *_ARGUMENT_KEYS)
         name: str | None = None
         early: str | None = None  # arguments that could not be streamed
         opened = closed = False
         more = yield from cursor.take("{")
         while more and not (closed := (yield from cursor.take("}"))):
-            yield from cursor.skip(_SPACE + ",")
+            yield from cursor.skip(SPACE + ",")
             if (yield from cursor.peek()) != '"':
                 break
             key = _string((yield from cursor.raw_value()))
             if not (yield from cursor.take(":")):
                 break
-            if bare and not opened and key not in ("name", "type", *_ARGUMENT_KEYS):
+            if bare and not opened and key not in (name_key, "type", *argument_keys):
                 return False
             yield from cursor.skip()
-            if key in _ARGUMENT_KEYS and name and not opened and (yield from cursor.peek()) == "{":
+            if key in argument_keys and name and not opened and (yield from cursor.peek()) == "{":
                 self._open_call(name)
                 opened = True
-                cursor.cut()
                 more = self.called = yield from cursor.value(self._add_arguments)
             elif not (raw := (yield from cursor.raw_value())):
                 break
-            elif key == "name" and name is None:
+            elif key == name_key and name is None:
                 name = _string(raw)
-                if bare and not any(tool.name == name for tool in calls.tools):
+                if bare and not self._is_tool(name):
                     return False
-            elif key in _ARGUMENT_KEYS:
+            elif key in argument_keys:
                 early = "{}" if raw == "null" else _string(raw) or raw  # some models quote them
         if not opened and name and (early or (closed and not bare)):
             self._open_call(name)

@@ -4,95 +4,120 @@ import json
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from triolet.server.common.json_limits import MAX_GRAMMAR_CHARACTERS
-from triolet.server.text.grammar.parts import answer_part, literal, schema_part
-from triolet.server.text.grammar.process import GrammarRefused
-from triolet.server.text.template import PLAIN, ReplyFormat, Thinking
+from triolet.server.text.call_formats import PYTHON_TAG, CallFormat, Thinking
+from triolet.server.text.formats.arguments import JsonArguments
+from triolet.server.text.formats.patterns import ANY
+from triolet.server.text.formats.reply_format import PLAIN, ReplyFormat
+from triolet.server.text.grammar.arguments import ArgumentsWriter
+from triolet.server.text.grammar.parts import answer_part, literal
+from triolet.server.text.grammar.rules import (
+    ANYTHING,
+    SOMETHING,
+    Rules,
+    check_size,
+    either,
+    lacking,
+)
 from triolet.server.text.tools import AllowedCalls, Tool
-
-_ANY = "/(?s:.*)/"
-_SOME = "/(?s:.+)/"
 
 
 class _Writer:
-    """`token_of` gives the id of a marker that is a token which no text can match."""
-
     def __init__(self, reply_format: ReplyFormat, token_of: Callable[[str], int | None]) -> None:
-        self.rules: list[str] = []
-        self.parts: list[dict[str, Any]] = []
-        self._size = 0
-        self._reply_format = reply_format
-        self._token_of = token_of
-
-    def part(self, grammar: dict[str, Any]) -> str:
-        self.parts.append(grammar | {"name": f"part{len(self.parts)}"})
-        return f"@{self.parts[-1]['name']}"
-
-    def _marker(self, text: str) -> str:
-        return literal(text) if (token := self._token_of(text)) is None else f"<[{token}]>"
-
-    def _terminal(self, expression: str) -> str:
-        self.rules.append(f"{(name := f'TEXT{len(self.rules)}')}: {expression}")
-        return name
-
-    def _without(self, marker: str, also: str = "") -> str:
-        # The parser reads text, so a marker that is spelled out must count here as well.
-        return self._terminal(f"{_SOME} & ~({_ANY} {literal(marker)} {_ANY}){also}")
-
-    def _through(self, marker: str, before: str = "", also: str = "") -> str:
-        """Any text, up to and including the first marker."""
-        if self._token_of(marker) is not None:
-            return f"{before} {self._without(marker, also)}? {self._marker(marker)}"
-        text = self._terminal(f"({before} {_ANY} {literal(marker)}){also}")
-        self.rules.append(f"{(name := f'through{len(self.rules)}')}[lazy]: {text}")
-        return name
+        self.rules = Rules((*reply_format.markers, PYTHON_TAG), token_of)
+        self._format = reply_format
 
     def thought(self, thinking: Thinking) -> str:
+        rules, opener, closer = self.rules, thinking.opener.strip(), thinking.closer.strip()
+        gap = r"/\n{1,2}/?"
         if thinking.begun:
-            return f"{self._through(thinking.closer)} /\\n{{1,2}}/?"
-        opener = self._marker(thinking.opener)
-        if self._token_of(thinking.opener) is None and self._token_of(thinking.closer) is None:
-            return f"({self._through(thinking.closer, before=opener)} /\\n{{1,2}}/?)?"
-        return f"({opener} {self._through(thinking.closer)} /\\n{{1,2}}/?)?"
+            return f"{rules.through(closer)} {gap}"
+        if rules.has_token(opener) or self._format.wrapping is not None:
+            lead = rules.pattern(thinking.opener[: thinking.opener.index(opener)], loose=True)
+            return f"({lead} {rules.pattern(opener)} {rules.through(closer)} {gap})?"
+        # Free text may come in its place, and the lexer must be able to follow both at once.
+        text = rf"(/\n{{0,2}}/ {literal(opener)} {ANYTHING})"
+        return f"({rules.through(closer, text, may_be_empty=False)} {gap})?"
+
+    def wrapped(self, text: str) -> str:
+        if (wrapping := self._format.wrapping) is None:
+            return text
+        closer = self.rules.pattern(wrapping.closer)
+        return f"{self._text_opener()} {text} {either([f'{closer} {self._resumer()}', ''])}"
+
+    def _resumer(self) -> str:
+        wrapping = self._format.wrapping
+        return either([self.rules.pattern(wrapping.resumer if wrapping else ""), ""])
+
+    def _text_opener(self) -> str:
+        if (wrapping := self._format.wrapping) is None or wrapping.begun:
+            return ""
+        return either(self.rules.pattern(each, loose=True) for each in wrapping.openers)
 
     def calls(self, calls: AllowedCalls, answer: str | None) -> str:
-        format = calls.format
-        self.rules.append(f"call: {' | '.join(self._call(calls, tool) for tool in calls.tools)}")
-        opener = self._marker(format.opener)
-        if format.listed:
-            rest = '" "? "[" call (", " call)* "]"' if calls.parallel else '" "? "[" call "]"'
-        elif format.bare:
-            rest = 'call ("; " call)*' if calls.parallel else "call"
-            opener = "" if self._token_of(format.opener) is None else f"{opener}?"
-        else:
-            one = f'"\\n"? call "\\n"? {self._marker(format.closer)}' if format.closer else "call"
-            between = '"\\n"?' if format.closer else ""
-            rest = f"{one} ({between} {opener} {one})*" if calls.parallel else one
+        rules, format = self.rules, calls.format
+        call = rules.rule(" | ".join(self._call(calls, tool) for tool in calls.tools))
+        more = ""
+        if calls.parallel and format.between is not None:
+            more = f"({rules.pattern(format.between, loose=True)} {call})*"
+        ending = f"{more} {rules.pattern(format.after, loose=True)}"
+        whole = f"{rules.pattern(format.before, loose=True)} {call} {ending}"
+        if format.bare and rules.is_token(PYTHON_TAG):
+            whole = f"{rules.pattern(PYTHON_TAG)}? {whole}"
         if calls.required:
-            return f"{opener} {rest}"
+            return whole
         if answer is not None:
-            return f"({answer} | {opener} {rest})"
-        also = ""
-        if (thinking := self._reply_format.thinking) is not None and not thinking.begun:
-            also = f" & ~(/\\s*/ {literal(thinking.opener)} {_ANY})"
+            return either([self.wrapped(answer), whole])
         if format.bare:
-            start = f'/\\s*/ ("{{" | {literal(format.opener)})'
-            return f"({self._terminal(f'{_SOME} & ~({start} {_ANY}){also}')}? | {opener} {rest})"
-        text, lead = self._without(format.opener, also), self._through(format.opener, also=also)
-        return f"({text}? | {lead} {rest})"
+            opener = "".join(format.head.partition(":")[:2])  # the brace and the first key
+            rest = either(self._call(calls, tool, opener) for tool in calls.tools)
+        else:
+            opener = format.opener
+            remainder = format.before.partition(opener)[2] if opener else ""
+            rest = f"{rules.pattern(remainder, loose=True)} {call}"
+        return self._text_or_calls(format, whole, opener, f"{rest} {ending}")
 
-    def _call(self, calls: AllowedCalls, tool: Tool) -> str:
-        format = calls.format
+    def _text_or_calls(self, format: CallFormat, whole: str, opener: str, rest: str) -> str:
+        """`rest` is what follows `opener`, if calls can begin in the middle of text."""
+        rules, thinking, wrapping = self.rules, self._format.thinking, self._format.wrapping
+        closer = wrapping.closer if wrapping else ""
+        free = f"{ANYTHING}{lacking([opener, closer])}"
+        starts = [thinking.opener.strip()] if thinking and not thinking.begun else []
+        if format.bare:
+            # The parser would take these for a call too.
+            free += (
+                rf' & ~({ANYTHING} /\{{[\s,]*"(name|type|arguments|parameters)"\s*:/ {ANYTHING})'
+            )
+        elif not opener and wrapping is None and format.before.strip():
+            starts.append(format.before.strip())
+        free += "".join(rf" & ~(/\s*/ {literal(start)} {ANYTHING})" for start in starts)
+        text = f"{rules.terminal(f'{free} & {SOMETHING}')}?"
+        options = [text]
+        if opener:
+            options.append(f"{rules.through(opener, f'({free})')} {rest}")
+        if format.bare and rules.is_token(PYTHON_TAG):
+            options.append(f"{text} {rules.pattern(PYTHON_TAG)} {rules.pattern(opener)} {rest}")
+        if wrapping is None:
+            return either(options if opener else [text, whole])
+        if closer:
+            options.append(f"{rules.through(closer, f'({free})')} {self._resumer()} ({whole})?")
+        return either([f"{self._text_opener()} {either(options)}", whole])
+
+    def _call(self, calls: AllowedCalls, tool: Tool, written: str = "") -> str:
+        rules, format = self.rules, calls.format
         schema = tool.schema if tool.strict or calls.required else '{"type": "object"}'
-        self._size += len(schema)
-        _check_size(self._size)
-        arguments = self.part(schema_part(schema, lenient=not tool.strict))
-        if format.after_name is not None:
-            call_id, before = map(self._marker, format.after_name)
-            return f"{literal(tool.name)} ({call_id} /[A-Za-z0-9]{{9}}/)? {before} {arguments}"
-        head = literal(f'{{"name": "{tool.name}", "{format.arguments_key}": ')
-        call_id = '/, "id": "[A-Za-z0-9]{9}"/?' if format.listed else ""
-        return f'{head} {arguments} {call_id} "}}"'
+        if isinstance(format.arguments, JsonArguments):
+            arguments = rules.json(schema, tool.strict)
+        else:
+            writer = ArgumentsWriter(rules, format.arguments, schema, tool.strict)
+            arguments = writer.write(tool.name)
+        heads = [
+            rules.pattern(each.removeprefix(written), name=tool.name)
+            for each in (format.head, *format.other_heads)
+        ]
+        tail = rules.pattern(format.tail, loose=True)
+        if format.keys is not None and ANY in format.tail:
+            tail = either([tail, '"}"'])  # the id is optional
+        return f"{either(heads)} {arguments} {tail}"
 
 
 def write_grammar(
@@ -105,16 +130,13 @@ def write_grammar(
         parts = [answer_part(structure)]
     else:
         writer = _Writer(reply_format, token_of)
-        body = None if structure is None else writer.part(answer_part(structure))
+        answer = None if structure is None else writer.rules.part(answer_part(structure))
         if reply_format.calls is not None:
-            body = writer.calls(reply_format.calls, body)
+            body = writer.calls(reply_format.calls, answer)
+        else:
+            body = writer.wrapped(answer or ANYTHING)
         thought = "" if reply_format.thinking is None else writer.thought(reply_format.thinking)
-        lark = "\n".join([f"start: {thought} {body}", *writer.rules])
-        parts = [{"lark_grammar": lark}, *writer.parts]
-    _check_size(len(grammar := json.dumps(parts)))
+        lark = "\n".join([f"start: {thought} {body}", *writer.rules.lines])
+        parts = [{"lark_grammar": lark}, *writer.rules.parts]
+    check_size(len(grammar := json.dumps(parts)))
     return grammar
-
-
-def _check_size(characters: int) -> None:
-    if characters > MAX_GRAMMAR_CHARACTERS:
-        raise GrammarRefused(f"the grammar has more than {MAX_GRAMMAR_CHARACTERS} characters")

@@ -13,10 +13,11 @@ from triolet.server.api import encoding
 from triolet.server.common import json_limits, json_slices, long_strings
 from triolet.server.common.output import Chunk, Usage, join
 from triolet.server.text import control_tokens
-from triolet.server.text.call_formats import FORMATS
+from triolet.server.text.call_formats import Thinking
 from triolet.server.text.detokenizer import Detokenizer
+from triolet.server.text.formats import named
 from triolet.server.text.reply_parser import ReplyParser
-from triolet.server.text.template import ReplyFormat, Thinking
+from triolet.server.text.template import ReplyFormat
 from triolet.server.text.tools import AllowedCalls, Tool
 from triolet.server.text.vocabulary import Vocabulary
 
@@ -143,13 +144,21 @@ def test_a_control_token_is_hidden_wherever_the_search_is_cut(parts, size):
 REPLY_PARTS = [
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[ARGS]", "[CALL_ID]"),
     *('{"name": "f", "arguments": ', '{"name": "f", "parameters": ', '{"a": 1}', "<|python_tag|>"),
-    *'{}[]",;\\ \nf<',
+    *("<tool_call>\n<function=f>", "\n<parameter=a>\n", "\n</parameter>", "</function>"),
+    *("<arg_key>a</arg_key><arg_value>", "</arg_value>", "[f(a=", "True", "<|tool_call>call:f{a:"),
+    *('<|"|>', "<tool_call|>", "<|channel|>final<|message|>", "<|end|>", "<|start|>assistant"),
+    " to=functions.f<|channel|>commentary<|message|>",
+    *"{}[]()'\",;\\ \nf<",
 ]
+FORMATS = [*dict.fromkeys(named.CALL_FORMATS.values()), named.MISTRAL_NAMED]
 
 
 def read_reply(pieces, format, structured):
     calls = AllowedCalls(format, (Tool("f", "{}", False),), False, True, False)
-    parser = ReplyParser(ReplyFormat(Thinking("<think>", "</think>", False), calls), structured)
+    wrapping = named.HARMONY_TEXT if format == named.HARMONY else None
+    types = {"f": {"a": frozenset(["string"])}} if structured else {}
+    reply_format = ReplyFormat(Thinking("<think>", "</think>"), calls, wrapping, types=types)
+    parser = ReplyParser(reply_format, structured)
     chunks = []
     for index, piece in enumerate([*pieces, ""]):
         parser.feed(piece, last=index == len(pieces))
@@ -157,12 +166,15 @@ def read_reply(pieces, format, structured):
         parts = {"text": text, "reasoning": reasoning, "tool_calls": called}
         chunks.append(Chunk(token_ids=(), usage=Usage(0, 0, 0), **parts))
     whole = join(chunks)
-    named = [(call.name, call.arguments) for call in whole.tool_calls]
-    return whole.reasoning, whole.text, named, parser.afterword, parser.called
+    made = [(call.name, call.arguments) for call in whole.tool_calls]
+    return whole.reasoning, whole.text, made, parser.afterword, parser.called
 
 
 def check_reply(text, format, structured):
-    assert read_reply(list(text), format, structured) == read_reply([text], format, structured)
+    whole = read_reply([text], format, structured)
+    assert read_reply(list(text), format, structured) == whole
+    if not whole[2] and "think>" not in text and format != named.HARMONY:
+        assert whole[1] == text
 
 
 @settings(max_examples=400)
