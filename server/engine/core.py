@@ -19,6 +19,7 @@ from triolet.server.engine.lease import Lease
 from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.options import EngineOptions
 from triolet.server.engine.request import Inputs, Request, build_request
+from triolet.server.engine.thinking_budget import ThinkingBudget
 from triolet.server.text.grammar.compiler import GrammarCompiler
 from triolet.server.text.grammar.process import GrammarRefused
 from triolet.server.text.grammar.writing import write_grammar
@@ -110,8 +111,10 @@ class EngineCore:
         param = "structured_outputs" if reply_format.calls is None else "tools"
         raise RequestError(f"{param} cannot be enforced: {problem}", param, "invalid_grammar")
 
-    def _serve_masks(self, grammar: str, leases: list[Lease]) -> MaskServer:
-        server = MaskServer(self._bridge, self._grammars, grammar, leases)
+    def _serve_masks(
+        self, grammar: str | None, budget: ThinkingBudget | None, leases: list[Lease]
+    ) -> MaskServer:
+        server = MaskServer(self._bridge, self._grammars, grammar, budget, leases)
         self._services.start_soon(server.run)
         return server
 

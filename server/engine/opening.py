@@ -5,6 +5,8 @@ from contextlib import AbstractContextManager
 from functools import partial
 from pathlib import Path
 
+import attrs
+
 from triolet.model.checkpoint.generation_config import GenerationDefaults, read_defaults
 from triolet.model.errors import LoadError
 from triolet.model.runtime.interface import Runner
@@ -33,4 +35,5 @@ def read_model(
     except RequestError as error:
         raise LoadError(f"in the generation config of {folder}, {error}") from None
     encoder = PromptEncoder(tokenizer, options.tool_call_parser, options.reasoning_parser)
+    defaults = attrs.evolve(defaults, end_tokens=defaults.end_tokens | encoder.end_tokens)
     return folder, partial(open_runner, checkpoint, options), encoder, defaults

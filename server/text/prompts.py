@@ -139,6 +139,11 @@ class PromptEncoder:
             return ""
         return str(self.backend.decode_batch([list(tokens)], skip_special_tokens=False)[0])
 
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """Those that end a call, which a checkpoint may not list."""
+        return frozenset() if self._template is None else self._template.format.end_tokens
+
     def need_backend(self, param: str) -> Any:
         if self.backend is None:
             raise RequestError("This model has no tokenizer; send token ids.", param)
