@@ -70,6 +70,9 @@ class ChatTemplate:
         tools: Tools = list(map(_without_nulls, chat.tools)) if calls else []
         messages = [self.control_tokens.hide(m) if m["role"] in _UNTRUSTED else m for m in messages]
         opens_turn = not chat.continue_final_message and chat.add_generation_prompt is not False
+        wants_no_reasoning = kwargs.get("reasoning_effort") == "none"
+        if wants_no_reasoning and not self.format.probes.takes_no_effort:
+            kwargs = {name: value for name, value in kwargs.items() if name != "reasoning_effort"}
         try:
             messages, tools = self.format.complete(messages, tools)
             # A template's work can grow with the square of the number of messages.
@@ -88,7 +91,7 @@ class ChatTemplate:
             cause = f"The chat template refused the messages: {reason}"
             raise RequestError(cause[:500], "messages") from error
         begun = messages[-1]["content"] if chat.continue_final_message else None
-        if opens_turn and kwargs.get("reasoning_effort") == "none":
+        if opens_turn and wants_no_reasoning:
             text = self.format.without_reasoning(text)
         return text, self.format.of_reply(text, begun, calls)
 

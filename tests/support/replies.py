@@ -38,7 +38,7 @@ class Model:
         assert others == [first, first]
         return first
 
-    def allows(self, reply_format, text, structure=None):
+    def _matcher(self, reply_format, structure=None):
         def token_of(marker):
             token = self._backend.token_to_id(marker)
             return token if token is not None and self._index.is_special_token(token) else None
@@ -46,6 +46,20 @@ class Model:
         parts = json.loads(write_grammar(structure, reply_format, token_of))
         matcher = LLMatcher(self._index, json.dumps({"grammars": parts}), log_level=0)
         assert not matcher.is_error(), matcher.get_error()
+        return matcher
+
+    def ramble(self, reply_format, random):
+        """A reply that the grammar allows, in ASCII."""
+        matcher, tokens = self._matcher(reply_format), []
+        while not matcher.is_accepting():
+            mask = matcher.compute_bitmask()
+            allowed = [t for t in range(128) if mask[t // 8] >> t % 8 & 1]
+            tokens.append(random.choice(allowed))
+            assert matcher.consume_token(tokens[-1]), matcher.get_error()
+        return bytes(tokens).decode()
+
+    def allows(self, reply_format, text, structure=None):
+        matcher = self._matcher(reply_format, structure)
         for token in self._tokens(text):
             if not matcher.compute_bitmask()[token // 8] >> token % 8 & 1:
                 return False

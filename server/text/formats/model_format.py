@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 from tokenizers import Tokenizer
 
-from triolet.server.text.call_formats import HERMES, CallFormat
+from triolet.server.text.call_formats import HERMES, CallFormat, Thinking
 from triolet.server.text.control_tokens import encode
 from triolet.server.text.formats import named
 from triolet.server.text.formats.arguments import TaggedArguments
@@ -95,8 +95,14 @@ class ModelFormat:
         end, opener, closer = prompt.rstrip(), self.thinking.opener, self.thinking.closer
         if end.endswith(opener.strip()):
             return prompt + closer
-        is_settled = end.endswith(closer.strip()) or self._begins_text(end)
-        return prompt if is_settled or self.probes.has_thinking_switch else prompt + opener + closer
+        return prompt if self._is_past(self.thinking, end) else prompt + opener + closer
+
+    def _is_past(self, thinking: Thinking, end: str) -> bool:
+        """Whether a prompt that ends so leaves no place for reasoning."""
+        closer = thinking.closer.strip()
+        if self.probes.reasons_after.endswith(closer):
+            closer = thinking.opener + thinking.closer.rstrip()
+        return end.endswith(closer) or self._begins_text(end)
 
     def _begins_text(self, end: str) -> bool:
         return self.wrapping is not None and end.endswith(self.wrapping.openers[0].strip())
@@ -111,7 +117,7 @@ class ModelFormat:
             is_open = continued is not None and continued.rfind(opener) > continued.rfind(closer)
             if is_open or end.endswith(opener):
                 thinking = attrs.evolve(thinking, begun=True)
-            elif continued or end.endswith(closer) or self._begins_text(end):
+            elif continued or self._is_past(thinking, end):
                 thinking = None
         if wrapping is not None and (continued is not None or self._begins_text(end)):
             wrapping = attrs.evolve(wrapping, begun=True)

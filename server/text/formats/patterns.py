@@ -2,6 +2,7 @@
 
 import re
 from functools import cache
+from itertools import takewhile
 
 NAME, KEY, ANY = "\ue000", "\ue001", "\ue002"  # ANY is a word that says nothing, such as an id
 HOLES = (NAME, KEY, ANY)
@@ -14,6 +15,12 @@ _ATOM = re.compile(rf"{MARKER.pattern}|\w+|\s+|.")
 def split(text: str) -> list[str]:
     """Into markers, words, runs of space, holes and single signs."""
     return _ATOM.findall(text)
+
+
+def shared_start(*texts: str) -> str:
+    """It ends between two atoms."""
+    columns = zip(*map(split, texts), strict=False)
+    return "".join(each[0] for each in takewhile(lambda each: len(set(each)) == 1, columns))
 
 
 @cache

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable, Sequence
-from os.path import commonprefix
 from typing import Any
 
 import attrs
@@ -12,7 +11,7 @@ from triolet.server.text.fitting.trials import DESCRIPTION
 from triolet.server.text.formats import named
 from triolet.server.text.formats.arguments import CDATA, TaggedArguments
 from triolet.server.text.formats.parameters import parameter_types
-from triolet.server.text.formats.patterns import MARKER, split
+from triolet.server.text.formats.patterns import MARKER, shared_start, split
 from triolet.server.text.formats.reply_format import ReplyFormat
 from triolet.server.text.formats.samples import ARGUMENTS, CLOSER, FUNCTION, IDS, format_of
 from triolet.server.text.reply_parser import ReplyParser
@@ -21,6 +20,7 @@ from triolet.server.text.tools import AllowedCalls, Tool
 _QUESTION, _WHY, _TEXT = "ProbeQuestion", "ProbeReasoning", "ProbeAnswer"
 _USER = {"role": "user", "content": _QUESTION}
 _THOUGHT = dict.fromkeys(("reasoning_content", "reasoning", "thinking"), _WHY)
+_NO_EFFORT = {"enable_thinking": False, "reasoning_effort": "none"}
 _HARDER = {"keya": "two words", "keyb": [1, 2], "keyd": "12", "keye": {"in": ["a", True]}}
 _TYPES = {"keya": "string", "keyb": "array", "keyc": "integer", "keyd": "string", "keye": "object"}
 _ANY = {"description": "Any", "additionalProperties": {"type": "string"}}  # some templates insist
@@ -42,16 +42,18 @@ class Probes:
         self._source = source
         whole = self._prompt(add_generation_prompt=True)
         self.lists_tools = DESCRIPTION in whole
-        self.has_thinking_switch = self._prompt(
-            add_generation_prompt=True, enable_thinking=True
-        ) != self._prompt(add_generation_prompt=True, enable_thinking=False)
+        self.takes_no_effort = bool(self._prompt(add_generation_prompt=True, **_NO_EFFORT))
         prompt = whole.rpartition(_QUESTION)[2]
         text = self._reply(_TEXT)
         reasoned = self._reply(_TEXT, **_THOUGHT)
         one = self._reply("", [ARGUMENTS])
+        # With Harmony and its like, what closes reasoning also leads to the model's turn.
+        self.reasons_after = (
+            prompt.rstrip() if _WHY in reasoned and reasoned.startswith(prompt) else ""
+        )
         self.writes_calls = "valued" in one
         texts = [prompt, *filter(None, [text, reasoned, one])]
-        self._opening = "".join(commonprefix(list(map(split, texts))))  # of the model's turn
+        self._opening = shared_start(*texts)  # of the model's turn
         self._endings = self._find_endings(prompt, text.partition(_TEXT)[2], eos)
         self.thinking: Thinking | None
         self.wrapping: Wrapping | None
@@ -63,7 +65,7 @@ class Probes:
             self.calls = named.HARMONY if self._reads_back(named.HARMONY) else None
             return
         self.thinking, self.wrapping = self._find_blocks(prompt, text, reasoned)
-        self.calls = self._find_calls() if self.writes_calls else None
+        self.calls = self._find_calls() if self.writes_calls else self._mentioned_calls()
 
     def _prompt(self, *turns: dict[str, Any], **keywords: Any) -> str:
         try:
@@ -152,6 +154,12 @@ class Probes:
             ending in self._reply(_TEXT).partition(_TEXT)[2] for ending in self._endings
         )
         return ends_text and not marker.startswith("</")
+
+    def _mentioned_calls(self) -> CallFormat | None:
+        """Some templates list tools and name their markers, but cannot write a call."""
+        known = set(named.CALL_FORMATS.values()) if self.lists_tools else ()
+        found = [each for each in known if each.opener and each.opener in self._source]
+        return found[0] if len(found) == 1 else None
 
     def _find_calls(self) -> CallFormat | None:
         format = format_of(self.calls_in(self._reply("", [ARGUMENTS] * 2)))

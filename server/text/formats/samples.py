@@ -3,7 +3,6 @@
 import json
 import re
 from contextlib import suppress
-from os.path import commonprefix
 
 import attrs
 
@@ -14,7 +13,7 @@ from triolet.server.text.formats.arguments import (
     LiteralArguments,
     TaggedArguments,
 )
-from triolet.server.text.formats.patterns import ANY, KEY, MARKER, NAME, split
+from triolet.server.text.formats.patterns import ANY, KEY, MARKER, NAME, shared_start, split
 
 FUNCTION = "probe"
 IDS = "probeid01", "probeid02"
@@ -84,7 +83,7 @@ def _find_arguments(text: str) -> tuple[str, Arguments, str] | None:
         return None
     if (number := others[0][1]) != middle:
         # The type's name may be in the tag.
-        same = "".join(commonprefix([split(number), split(others[1][1])]))
+        same = shared_start(number, others[1][1])
         other = number if same == number else same + ANY + "".join(split(number[len(same) :])[1:])
         tagged = attrs.evolve(tagged, other_opener=f"{opening}{KEY}{other}")
     return lead.removesuffix(opening.lstrip()).rstrip(), tagged, rest.removeprefix(closer[0])

@@ -58,7 +58,10 @@ class _Writer:
         call = rules.rule(" | ".join(self._call(calls, tool) for tool in calls.tools))
         more = ""
         if calls.parallel and format.between is not None:
-            more = f"({rules.pattern(format.between, loose=True)} {call})*"
+            between, found, next_call = format.between.partition(format.opener or "\0")
+            if found and between[-1:].strip():  # a model may start each call on a new line
+                between += "\n"
+            more = f"({rules.pattern(between + found + next_call, loose=True)} {call})*"
         ending = f"{more} {rules.pattern(format.after, loose=True)}"
         whole = f"{rules.pattern(format.before, loose=True)} {call} {ending}"
         if format.bare and rules.is_token(PYTHON_TAG):

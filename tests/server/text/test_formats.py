@@ -2,6 +2,7 @@
 
 import json
 import logging
+import random
 
 import attrs
 import jsonschema
@@ -69,6 +70,41 @@ def test_a_named_format_is_shown_to_the_model_and_reads_what_it_writes(name):
         assert not model.allows(reply_format, format.render([("f", {key: bad})]))
     assert not model.allows(reply_format, format.render([("f", {"code": "x"})]))
     assert not model.allows(reply_format, format.render([("f", {"other": 1})]))
+
+
+@pytest.mark.parametrize("name", ["gemma4", "glm47", "kimi_k2", "olmo3", "qwen3_coder"])
+def test_whatever_the_grammar_allows_is_read_as_a_valid_call(name):
+    short = {"type": "string", "minLength": 1, "maxLength": 3}
+    pair = {"type": "object", "properties": {"n": {"enum": [1, "one", None]}, "s": short}}
+    properties = {
+        "code": {"type": "string", "pattern": "^[0-9]{2}$"},
+        "either": {"anyOf": [short, {"type": "boolean"}]},
+        "number": {"type": "integer", "minimum": 3, "maximum": 99},
+        "pairs": {"type": "array", "items": pair | {"additionalProperties": False}, "maxItems": 2},
+        "short": short,
+    }
+    schema = {"type": "object", "properties": properties, "required": ["number", "short"]}
+    model = with_parser(name)
+    _, reply_format = model.ask(tools=tool(schema), tool_choice="required")
+    for seed in range(3):
+        reply = model.ramble(reply_format, random.Random(seed))
+        _, text, calls = model.read(reply_format, reply)
+        assert calls, reply
+        assert not text, reply
+        for _, arguments in calls:
+            jsonschema.validate(arguments, schema)
+
+
+def test_a_template_that_only_names_its_markers_keeps_its_own_prompt():
+    template = "{{ tools | tojson }} Call with <|tool_call|>." + CHAT_TEMPLATE
+    call = {"function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+    messages = [QUESTION, {"role": "assistant", "tool_calls": [call]}]
+    messages.append({"role": "tool", "content": "Sleet"})
+    chat = triolet.Chat(messages, tools=TOOLS)
+    prompt, _ = Model(byte_tokenizer(template)).template.render(chat, 2**19, lambda _: None)
+    assert prompt.startswith(json.dumps(TOOLS))
+    assert named.CALL_FORMATS["granite"].render(OSLO) in prompt
+    assert "Sleet" in prompt
 
 
 def test_a_string_with_a_pattern_is_enforced_in_quotes_and_read_without_them():
@@ -186,10 +222,19 @@ def test_no_reasoning_effort_closes_the_block(name):
     model = real(name)
     kwargs = {"enable_thinking": False, "reasoning_effort": "none"}
     prompt, reply_format = model.ask(chat_template_kwargs=kwargs)
-    closer = model.ask()[1].thinking.closer.strip()
-    assert prompt.rstrip().endswith(closer)
-    assert prompt.rpartition(QUESTION["content"])[2].count(closer) == 1
+    thinking = model.ask()[1].thinking
+    opener, closer = thinking.opener.strip(), thinking.closer.strip()
+    assert prompt.rpartition(opener)[2].strip() == closer
     assert reply_format.thinking is None
+
+
+def test_no_reasoning_effort_is_kept_from_a_template_that_refuses_it():
+    refusal = "{{ raise_exception('No such effort') if reasoning_effort else '' }}"
+    model = Model(byte_tokenizer(refusal + templates.OPENS_THINKING))
+    prompt, _ = model.ask(chat_template_kwargs={"reasoning_effort": "none"})
+    assert prompt.endswith("<think>\n</think>")
+    with pytest.raises(triolet.RequestError, match="No such effort"):
+        model.ask(chat_template_kwargs={"reasoning_effort": "some"})
 
 
 @pytest.mark.parametrize("budget", [0, 5])

@@ -59,18 +59,21 @@ def test_a_call_that_the_template_writes_is_read_back_and_allowed(name, single_t
     tokenizer = tokenizer_for(source, single_tokens=single_tokens)
     model = Model(tokenizer)
     format = model.template.format
-    assert format.falls_back == (name in UNKNOWN or not format.probes.writes_calls)
+    if not format.probes.writes_calls:
+        pytest.skip("it writes no calls")
+    assert format.falls_back == (name in UNKNOWN)
     if format.falls_back:
-        pytest.skip("it falls back")
+        return
     fitter = Fitter(tokenizer.apply_chat_template)
     _, auto = model.ask(tools=TOOLS, parallel_tool_calls=False)
     _, required = model.ask(tools=TOOLS, tool_choice="required")
     thinking = required.thinking
+    assert thinking or not format.probes.reasons_after
     thought = f"{'' if thinking.begun else thinking.opener}Hm.{thinking.closer}" if thinking else ""
     for calls in (CALLS, CALLS[:1], CALLS[1:]):
         whole = fitter.render([QUESTION, turn(calls)], TOOLS).rpartition(QUESTION["content"])[2]
         written = format.probes.calls_in(whole, calls[0][0])
-        reply = thought + (written.lstrip() if thought else written)
+        reply = thought + (written.lstrip("\n") if thought else written)
         if len(calls) > 1 and "clock" not in written:
             continue  # each call has a turn of its own
         assert model.read(required, reply) == ("Hm." if thinking else "", "", calls)
