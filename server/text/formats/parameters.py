@@ -26,7 +26,7 @@ def keywords(schema: Mapping[str, Any]) -> set[str]:
 
 def branches(schema: Any, root: Any) -> list[dict[str, Any]]:
     """The alternatives that a schema allows, through references, unions and lists of types."""
-    found, waiting = [], [schema]
+    found, waiting = list[dict[str, Any]](), [schema]
     for _ in range(_MOST_STEPS):
         if not waiting:
             return found

@@ -45,7 +45,7 @@ class Probes:
         self.takes_no_effort = bool(self._prompt(add_generation_prompt=True, **_NO_EFFORT))
         prompt = whole.rpartition(_QUESTION)[2]
         text = self._reply(_TEXT)
-        reasoned = self._reply(_TEXT, **_THOUGHT)
+        reasoned = self._reply(_TEXT, (), **_THOUGHT)
         one = self._reply("", [ARGUMENTS])
         # With Harmony and its like, what closes reasoning also leads to the model's turn.
         self.reasons_after = (
@@ -55,6 +55,11 @@ class Probes:
         texts = [prompt, *filter(None, [text, reasoned, one])]
         self._opening = shared_start(*texts)  # of the model's turn
         self._endings = self._find_endings(prompt, text.partition(_TEXT)[2], eos)
+        # Some templates add a turn of instructions after every conversation.
+        closed = self._prompt().rpartition(_QUESTION)[2]
+        self._trailer = closed.partition(self._endings[0])[2] if self._endings else ""
+        if self._to_ending(rest := prompt.removeprefix(self._opening)) != rest:
+            self._opening = shared_start(text, one or text.partition(_TEXT)[0])
         self.thinking: Thinking | None
         self.wrapping: Wrapping | None
         self.calls: CallFormat | None
@@ -133,7 +138,7 @@ class Probes:
 
     def calls_in(self, reply: str, name: str = FUNCTION) -> str:
         """Without the empty reasoning and text that come before them, or the turn's end."""
-        reply = reply.removeprefix(self._opening)
+        reply = reply.removeprefix(self._opening).removesuffix(self._trailer)
         start = max(0, reply.find(name))
         lead, rest = reply[:start], reply[start:]
         if self.wrapping is not None and self.wrapping.closer:
@@ -179,7 +184,8 @@ class Probes:
         schema = json.dumps(_SCHEMA)
         allowed = AllowedCalls(format, (Tool(FUNCTION, schema, False),), False, True, False)
         types = {FUNCTION: parameter_types(schema, is_enforced=False)}
-        for calls in ([ARGUMENTS], [_HARDER, {}], [{}]):
+        trials: list[list[dict[str, Any]]] = [[ARGUMENTS], [_HARDER, {}], [{}]]
+        for calls in trials:
             sample = self.calls_in(self._reply("", calls))
             parser = ReplyParser(ReplyFormat(None, allowed, types=types), structured=False)
             parser.feed(sample, last=True)

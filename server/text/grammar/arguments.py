@@ -25,6 +25,7 @@ from triolet.server.text.grammar.rules import ANYTHING, Rules, either
 _OBJECT = {"type", "properties", "required", "additionalProperties"}
 _KINDS = "string", "number", "boolean", "null", "array", "object"
 _PYTHON = {"true": "True", "false": "False", "null": "None"}
+_CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _MOST_DEPTH = 32
 _MOST_COUNT = 4096  # of a list's items; a larger bound is left to llguidance
 
@@ -93,7 +94,7 @@ class ArgumentsWriter:
         """Templates write Python's constants, and so their models do."""
         values = listed(branch)
         if values is None and keywords(branch) == {"type"}:
-            values = {"boolean": [True, False], "null": [None]}.get(str(branch["type"]))
+            values = _CONSTANTS.get(str(branch["type"]))
         if values and all(isinstance(each, bool | None) for each in values):
             words = [json.dumps(each) for each in values]
             return either(map(literal, [*words, *map(_PYTHON.__getitem__, words)]))
@@ -101,7 +102,7 @@ class ArgumentsWriter:
 
     def _split(self, schema: Any) -> list[dict[str, Any]]:
         """Its alternatives, so that each is all strings or has none, as far as that can be."""
-        found = []
+        found: list[dict[str, Any]] = []
         for branch in branches(schema, self._root):
             if not keywords(branch):
                 found += [{"type": kind} for kind in _KINDS]
