@@ -1,5 +1,7 @@
 """What each real template writes is read back, and is allowed by the grammar."""
 
+import os
+
 import pytest
 
 from tests.support.real_templates import real_templates, tokenizer_for
@@ -41,6 +43,10 @@ CALLS = [("find_it", ARGUMENTS), ("clock", {})]
 
 # Their calls begin with the end of a turn, or nest tags without limit.
 UNKNOWN = {"GigaChat3-10B-A1.8B", "MiniMax-M3"}
+# All of them take a minute, so by default there is one for each kind of format.
+KINDS = {"deepseekv3", "gemma4", "glm4moe", "gptoss", "inkling", "lfm2_2_5", "llama3_1"}
+KINDS |= {"mistral_large_4", "qwen3", "qwen3_5_think"}
+NAMES = [name for name in real_templates() if name in KINDS or "TRIOLET_TEMPLATES" in os.environ]
 
 
 def turn(calls):
@@ -52,7 +58,7 @@ def turn(calls):
 
 
 @pytest.mark.parametrize("single_tokens", [True, False], ids=["tokens", "text"])
-@pytest.mark.parametrize("name", real_templates())
+@pytest.mark.parametrize("name", NAMES)
 def test_a_call_that_the_template_writes_is_read_back_and_allowed(name, single_tokens):
     if "tool_calls" not in (source := real_templates()[name]):
         pytest.skip("it writes no calls")
