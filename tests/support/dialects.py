@@ -59,7 +59,7 @@ def _openai(found, message):
     for choice in message["choices"]:
         part = choice.get("delta") or choice.get("message") or choice
         found.text += part.get("content") or part.get("text") or ""
-        found.reasoning += part.get("reasoning") or ""
+        found.reasoning += part.get("reasoning", "")
         found.ending = choice["finish_reason"]
         for call in part.get("tool_calls", ()):
             if "id" in call:

@@ -18,9 +18,8 @@ from triolet.server.text.chat import Chat
 
 _TEXT_ONLY = Refused("this server reads and writes only text", (["text"],))
 _OLD_TOOLS = Refused("use tools and tool_choice", ("none",))
-_NULL_IN_MESSAGE = dict.fromkeys(
-    ("refusal", "annotations", "audio", "function_call", "reasoning", "reasoning_content")
-)
+# Not `reasoning`: it comes and goes with the reply, and clients tell by whether it is there.
+_NULL_IN_MESSAGE = dict.fromkeys(("refusal", "annotations", "audio", "function_call"))
 TEMPLATE_REFUSED = {
     "chat_template": Refused("the template is the server's; start it with --chat-template"),
     "documents": Refused("put them in the messages"),

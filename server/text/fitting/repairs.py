@@ -252,16 +252,10 @@ def arguments_as_text(turns: list[Turn]) -> Iterator[Turn]:
     return _each_call(turns, write)
 
 
-def null_beside_calls(turns: list[Turn]) -> Iterator[Turn]:
-    for turn in turns:
-        is_bare = turn.get("tool_calls") and not turn["content"].strip()
-        yield turn | {"content": None} if is_bare else turn
-
-
 def content_as_parts(turns: list[Turn]) -> Iterator[Turn]:
     """As the templates of vision models have it."""
     for turn in turns:
-        yield turn | {"content": [{"type": "text", "text": turn["content"] or ""}]}
+        yield turn | {"content": [{"type": "text", "text": turn["content"]}]}
 
 
 IN_ORDER: tuple[Repair, ...] = (
@@ -272,5 +266,5 @@ IN_ORDER: tuple[Repair, ...] = (
     *(one_call_a_turn, text_before_calls, earlier_text_before_calls, prompt_between_replies),
     *(acknowledge_results, acknowledge_unanswered_calls, greet_first, greet_if_silent),
     *(system_into_first_user, system_into_last_user),
-    *(give_reasoning, arguments_as_text, null_beside_calls, content_as_parts),
+    *(give_reasoning, arguments_as_text, content_as_parts),
 )

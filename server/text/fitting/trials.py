@@ -76,11 +76,7 @@ TRIALS = (
     _trial("system assistant user", r.greet_first),
     _trial("system", r.greet_if_silent),
     _trial("user empty user", r.drop_empty_replies),
-    _trial(
-        "user call tool assistant user",
-        *(r.shorten_ids, r.name_results, r.arguments_as_text, r.null_beside_calls),
-        (r.arguments_as_text, r.null_beside_calls),
-    ),
+    _trial("user call tool assistant user", r.shorten_ids, r.name_results, r.arguments_as_text),
     _trial("system user call tool", r.system_into_last_user, r.system_into_first_user),
     _trial("user call tool", r.give_ids, r.name_results, has_ids=False),
     _trial("user calls tool tool assistant user", r.one_call_a_turn),

@@ -94,7 +94,7 @@ async def test_absent_fields_are_null_and_the_message_can_be_sent_back():
         reply = (await server.post(CHAT, {"messages": say()})).json
         assert reply["prompt_logprobs"] is reply["kv_transfer_params"] is None
         message = reply["choices"][0]["message"]
-        assert message["reasoning"] is message["refusal"] is None
+        assert (message["refusal"], "reasoning" in message) == (None, False)
         assert (await server.post(CHAT, {"messages": [*say(), message, *say()]})).status == 200
 
 
