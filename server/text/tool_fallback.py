@@ -15,8 +15,8 @@ To call one, reply with its name and arguments in this form:
 <tool_call>
 {"name": "function name", "arguments": {"parameter": "value"}}
 </tool_call>
-Once you have the result, answer in words. Most messages need no function: reply to those as usual. \
-For example:
+Once you have the result, answer in words. Most messages need no function: reply to those as \
+usual. For example:
 User: Who painted the Mona Lisa?
 Assistant: Leonardo da Vinci painted it.
 User: What is the longest river in Africa?
