@@ -4,6 +4,7 @@ It measures time, so only `make soak` runs it. Nothing else should be running.
 """
 
 import os
+import re
 import time
 
 import psutil
@@ -73,7 +74,7 @@ async def test_costly_neighbours():
             f"\n{'neighbour':32} status  /health  first token  MiB after ({resident(process):.0f})"
         )
         for name, request, expected in requests(len(tokenizer), context, tokenizer.vocab["a"]):
-            if ONLY not in name:
+            if not re.search(ONLY, name):
                 continue
             health, first, statuses, done = [], [], [], trio.Event()
             async with trio.open_nursery() as nursery:
