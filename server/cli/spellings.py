@@ -27,9 +27,6 @@ _ADVICE = {
         "--enable-prompt-tokens-details --enable-request-id-headers --enable-metrics "
         "--async-scheduling --scheduling-policy --enable-abort-handling"
     ),
-    "is not needed: the format is recognised from the chat template": (
-        "--tool-call-parser --reasoning-parser"
-    ),
     "is not needed: a quantized checkpoint is recognised from its config": "--model-format",
     "is not needed: no code from a checkpoint is ever run": "--trust-remote-code",
     "is not needed: llguidance enforces every structure": (

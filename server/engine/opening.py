@@ -35,5 +35,6 @@ def read_model(
     except RequestError as error:
         raise LoadError(f"in the generation config of {folder}, {error}") from None
     encoder = PromptEncoder(tokenizer, options.tool_call_parser, options.reasoning_parser)
+    encoder.log_formats()
     defaults = attrs.evolve(defaults, end_tokens=defaults.end_tokens | encoder.end_tokens)
     return folder, partial(open_runner, checkpoint, options), encoder, defaults

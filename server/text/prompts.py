@@ -87,6 +87,10 @@ class PromptEncoder:
         if tokenizer is not None and tokenizer.chat_template:
             self._template = ChatTemplate(tokenizer, tool_call_parser, reasoning_parser)
 
+    def log_formats(self) -> None:
+        if self._template is not None:
+            self._template.format.log()
+
     def encode(
         self,
         prompt: Prompt,

@@ -65,6 +65,7 @@ async def main(model, loop, stall_timeout, certfile, keyfile, uds):
             max_num_seqs=12,
             max_num_batched_tokens=48,
             max_queued_requests=24,
+            tool_call_parser="hermes",  # or the start would warn that the template has no tools
         ) as engine,
         trio.open_nursery() as nursery,
     ):

@@ -8,12 +8,12 @@ import jiter
 from triolet.server.api.dialects.anthropic_input import Typed, read_messages
 from triolet.server.api.dialects.anthropic_tools import Toolbox
 from triolet.server.api.dialects.base import Endpoint, Query, named_event
-from triolet.server.api.dialects.content_blocks import BlockDialect, ContentBlock
+from triolet.server.api.dialects.content_blocks import BlockDialect, ContentBlock, in_turn
 from triolet.server.api.dialects.fields import JsonObject, Refused, read
 from triolet.server.api.dialects.openai import read_format
 from triolet.server.api.dialects.sampling_fields import SamplingFields, sampling_of
 from triolet.server.api.dialects.tokenize import count
-from triolet.server.api.encoding import to_json
+from triolet.server.api.encoding import LazyText, to_json
 from triolet.server.api.errors import ApiError
 from triolet.server.common.errors import invalid
 from triolet.server.common.output import Chunk, Usage
@@ -172,7 +172,7 @@ class Messages(_AnthropicErrors, BlockDialect):
             reason = "model_context_window_exceeded"
         return {"stop_reason": reason, "stop_sequence": sequence}
 
-    def frames(self, index: int, chunk: Chunk) -> str:
+    def frames(self, index: int, chunk: Chunk) -> LazyText:
         """The message starts with the first chunk, which tells how much was cached."""
         start = ""
         if self._first is None:
@@ -180,7 +180,7 @@ class Messages(_AnthropicErrors, BlockDialect):
             ending = {"stop_reason": None, "stop_sequence": None}
             message = self._message([], ending, _usage(chunk.usage, 0))
             start = named_event("message_start", message=message)
-        return start + super().frames(index, chunk)
+        return in_turn([start, super().frames(index, chunk)])
 
     def _opened(self, block: ContentBlock) -> str:
         return named_event(

@@ -58,10 +58,10 @@ class ModelFormat:
         self._text_markers = tokens_in(
             [*wrapping.openers, wrapping.closer, wrapping.resumer] if wrapping else []
         )
-        self._log(is_unknown=chosen is None)
+        self._is_unknown = chosen is None
 
-    def _log(self, is_unknown: bool) -> None:
-        if not is_unknown:
+    def log(self) -> None:
+        if not self._is_unknown:
             logger.info("Tool calls: %s", self.calls)
         else:
             cause = "knows no tools"

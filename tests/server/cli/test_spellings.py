@@ -22,7 +22,7 @@ def test_another_servers_spellings_reach_our_options():
     [
         ("--cache-max-entry-count 0.5", "use --gpu-memory-utilization"),
         ("--enable_prefix_caching", "always on"),
-        ("--tool-call-parser=hermes", "not needed"),
+        ("--model-format=awq", "not needed"),
         ("-pp 2", "use --tensor-parallel-size"),
         ("--dtype half", "write float16"),
         ("-q awq", "recognised from its config"),

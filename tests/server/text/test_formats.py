@@ -138,7 +138,7 @@ def test_the_log_names_the_format_and_warns_of_one_that_does_not_read_back(caplo
     lossy += "{{ v | string | replace(' ', '_') }}</v>{% endfor %}</c>"
     with caplog.at_level(logging.INFO, "triolet"):
         for template in (templates.MISTRAL_NAMED, templates._template(lossy), CHAT_TEMPLATE):
-            Model(byte_tokenizer(template))
+            Model(byte_tokenizer(template)).template.format.log()
     known, unknown, none = (each for each in caplog.records if "Tool calls" in each.message)
     assert (known.levelname, unknown.levelname, none.levelname) == ("INFO", "WARNING", "WARNING")
     assert "[TOOL_CALLS]f[ARGS]" in known.message
