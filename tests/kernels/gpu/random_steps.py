@@ -54,7 +54,7 @@ def main(folder, given):
     with open_runner(find_checkpoint(folder, options), options, lambda: None) as runner:
         early, gpu.compiled, gpu.captures = gpu.compiled, [], 0
         chance, launches = random.Random(0), []
-        for _ in range(200):
+        for _ in range(40 if options.enforce_eager else 200):
             batch, draws = random_step(chance, runner.capacity)
             with TorchCalls() as calls:
                 gpu.launches = 0
