@@ -22,7 +22,7 @@ from triolet.server.engine.request import Inputs, Request, build_request
 from triolet.server.engine.thinking_budget import ThinkingBudget
 from triolet.server.text.grammar.compiler import GrammarCompiler
 from triolet.server.text.grammar.process import GrammarRefused
-from triolet.server.text.grammar.schemas import enforceable
+from triolet.server.text.grammar.schemas import Enforceable, enforceable
 from triolet.server.text.grammar.writing import write_grammar
 from triolet.server.text.prompts import PromptEncoder
 from triolet.server.text.template import PLAIN, ReplyFormat
@@ -81,8 +81,11 @@ class EngineCore:
         if not request.needs_grammar:
             return request
         structure = request.sampling.structured_outputs
-        grammar, relaxed = await self._compile(structure, request.reply_format)
-        return attrs.evolve(request, grammar=grammar, relaxed=relaxed)
+        grammar, held = await self._compile(structure, request.reply_format)
+        reply_format = attrs.evolve(request.reply_format, types=held.reply_format.types)
+        return attrs.evolve(
+            request, grammar=grammar, relaxed=held.relaxed, reply_format=reply_format
+        )
 
     def admit(self, request: Request, *, packed: bool = True) -> Admission:
         return Admission(self._bridge, self.encoder.vocabulary, request, self._serve_masks, packed)
@@ -94,8 +97,8 @@ class EngineCore:
 
     async def _compile(
         self, structure: Mapping[str, Any] | None, reply_format: ReplyFormat
-    ) -> tuple[str, tuple[str, ...]]:
-        """The grammar, and the keywords that it does not enforce."""
+    ) -> tuple[str, Enforceable]:
+        """The grammar, and what it enforces."""
 
         def token_of(marker: str) -> int | None:
             token: int | None = self.encoder.need_backend("messages").token_to_id(marker)
@@ -107,7 +110,7 @@ class EngineCore:
             held = await enforceable(structure, reply_format, self._grammars, self.off_loop)
             write = partial(write_grammar, held.structure, held.reply_format, token_of)
             await self._grammars.check(grammar := await self.off_loop(write))
-            return grammar, held.relaxed
+            return grammar, held
         except OSError as error:
             self._bridge.check_open()
             raise OverloadedError(f"The server cannot compile a grammar now: {error}") from None

@@ -96,7 +96,8 @@ def build_request(
         settings += [attrs.evolve(own, key=_key(sampling.seed, choice)) for choice in range(n)]
     if sampling.logit_bias or sampling.allowed_token_ids:  # the settings hold them in less memory
         sampling = attrs.evolve(sampling, logit_bias=None, allowed_token_ids=None)
-    reply_format = reply_format.with_budget(sampling.thinking_token_budget)
+    if _may_close(inputs.sampling, reply_format):
+        reply_format = reply_format.with_budget(sampling.thinking_token_budget)
     request = Request(
         tuple(jobs), tuple(settings), sampling, n, reply_format, truncated=frozenset(truncated)
     )
@@ -104,6 +105,15 @@ def build_request(
         cause = "min_tokens cannot be combined with a grammar, which decides where the reply ends."
         raise RequestError(cause, "min_tokens")
     return request
+
+
+def _may_close(sampling: Sampling, reply_format: ReplyFormat) -> bool:
+    """A budget must not force tokens that the request forbids."""
+    if (thinking := reply_format.thinking) is None:
+        return False
+    if any(word.strip() == thinking.closer.strip() for word in sampling.bad_words):
+        return False
+    return not sampling.allowed_token_ids or set(sampling.allowed_token_ids) >= {*thinking.closing}
 
 
 def _truncation(sampling: Sampling, max_model_len: int) -> Truncation | None:

@@ -75,10 +75,10 @@ class ChatTemplate:
             kwargs = {name: value for name, value in kwargs.items() if name != "reasoning_effort"}
         try:
             messages, tools = self.format.complete(messages, tools)
-            # A template's work can grow with the square of the number of messages.
-            with (
-                cancellable_in("jinja2.sandbox") if len(messages) > MANY_MESSAGES else nullcontext()
-            ):
+            # A template's work can grow with the square of the number of messages, and fitting
+            # may give each call a message of its own.
+            turns = max(len(messages), sum([len(m.get("tool_calls", ())) for m in messages]))
+            with cancellable_in("jinja2.sandbox") if turns > MANY_MESSAGES else nullcontext():
                 text = self._fitter.render(
                     messages,
                     tools,

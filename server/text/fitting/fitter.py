@@ -7,7 +7,14 @@ from typing import Any
 from triolet.server.common.threads import check_cancelled
 from triolet.server.text.fitting import repairs, tool_schemas
 from triolet.server.text.fitting.repairs import Repair, Turn
-from triolet.server.text.fitting.trials import DESCRIPTION, TOOL, TRIALS, Trial
+from triolet.server.text.fitting.trials import (
+    DESCRIPTION,
+    TERSE_PARAMETER,
+    TERSE_TOOL,
+    TOOL,
+    TRIALS,
+    Trial,
+)
 
 GREETING = Trial("user", ())
 Tools = Sequence[Mapping[str, Any]]
@@ -25,10 +32,17 @@ class Fitter:
                 self._no_tools = None
         # By whether there are tools: many templates then take another path.
         self._repairs = {bool(tools): self._choose(tools) for tools in ([], [TOOL])}
+        terse, explicit = (
+            TERSE_PARAMETER in self._try(GREETING, self._repairs[True], [tool])
+            for tool in (TERSE_TOOL, tool_schemas.explicit(TERSE_TOOL))
+        )
+        self._needs_explicit = explicit and not terse
 
     def render(self, turns: list[Turn], tools: Tools = (), /, **keywords: Any) -> str:
         """`turns` are normalised. Raises what the template does, if it still refuses them."""
         turns = _repaired(turns, self._repairs[bool(tools)])
+        if self._needs_explicit:
+            tools = list(map(tool_schemas.explicit, tools))
         for plainer in (None, tool_schemas.completed) if tools else ():
             with suppress(Exception):
                 given = tools if plainer is None else list(map(plainer, tools))

@@ -165,6 +165,17 @@ def merge_replies(turns: list[Turn]) -> Iterator[Turn]:
         yield merged | {"tool_calls": calls} if calls else merged
 
 
+def _results_in_order(turns: list[Turn]) -> Iterator[Turn]:
+    places: dict[str | None, int] = {}
+    for is_result, group in groupby(turns, lambda turn: turn["role"] == "tool"):
+        run = list(group)
+        if not is_result:
+            places = {call.get("id"): at for at, call in enumerate(run[-1].get("tool_calls", ()))}
+        elif all(turn.get("tool_call_id") in places for turn in run):
+            run.sort(key=lambda turn: places[turn.get("tool_call_id")])
+        yield from run
+
+
 def one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
     """Each call comes just before its result."""
     waiting: dict[int, Turn] = {}
@@ -173,6 +184,7 @@ def one_call_a_turn(turns: list[Turn]) -> Iterator[Turn]:
     def turn_of(place: int) -> Turn:
         return {"role": "assistant", "content": "", "tool_calls": [waiting.pop(place)]}
 
+    turns = list(_results_in_order(turns))
     for turn, identified in zip(turns, give_ids(turns), strict=True):
         if turn["role"] != "tool":
             yield from map(turn_of, list(waiting))
@@ -204,9 +216,10 @@ def earlier_text_before_calls(turns: list[Turn]) -> Iterator[Turn]:
 
 
 def prompt_between_replies(turns: list[Turn]) -> Iterator[Turn]:
-    for previous, turn in _with_previous(turns):
+    for place, (previous, turn) in enumerate(_with_previous(turns)):
         if previous["role"] == turn["role"] == "assistant" and not previous.get("tool_calls"):
-            yield GO_ON
+            # Mistral's templates list the tools at every turn that equals the user's last.
+            yield GO_ON | {"place": place}
         yield turn
 
 

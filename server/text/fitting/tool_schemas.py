@@ -7,6 +7,16 @@ from typing import Any
 _TYPES = ("string", "integer", "number", "boolean", "array", "object")
 
 
+def explicit(tool: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The same schema, with its root's type stated and no `true` for a parameter that is free."""
+    parameters = tool["function"].get("parameters") or {}
+    if not isinstance(named := parameters.get("properties"), Mapping):
+        return tool
+    properties = {name: {} if schema is True else schema for name, schema in named.items()}
+    parameters = {**parameters, "type": parameters.get("type", "object"), "properties": properties}
+    return {**tool, "function": {**tool["function"], "parameters": parameters}}
+
+
 def completed(tool: Mapping[str, Any]) -> dict[str, Any]:
     """With everything that the API lets a client leave out."""
     function = tool["function"]

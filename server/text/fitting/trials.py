@@ -14,6 +14,11 @@ TOOL = {
     "type": "function",
     "function": {"name": "probe", "description": DESCRIPTION, "parameters": _PARAMETERS},
 }
+TERSE_PARAMETER = "terse_parameter"
+TERSE_TOOL = {
+    "type": "function",
+    "function": {"name": "probe", "parameters": {"properties": {TERSE_PARAMETER: True}}},
+}
 
 
 @attrs.frozen

@@ -8,7 +8,7 @@ import attrs
 
 from triolet.server.text.formats.cursor import Cursor, Emit, Reading
 from triolet.server.text.formats.literals import as_json, quoted, read_literal
-from triolet.server.text.formats.parameters import QUOTED, Types, type_of
+from triolet.server.text.formats.parameters import OTHERS, QUOTED, Types, type_of
 from triolet.server.text.formats.patterns import KEY, SPACE, fill
 
 CDATA = "<![CDATA[", "]]>"
@@ -113,7 +113,7 @@ class TaggedArguments:
         emit("{")
         while True:
             if key := (yield from cursor.match(self.opener)):
-                allowed = types.get(key, frozenset())
+                allowed = types.get(key, types.get(OTHERS, frozenset()))
                 if self.other_opener and QUOTED not in allowed:
                     allowed = frozenset(["string"])
             elif self.other_opener and (key := (yield from cursor.match(self.other_opener))):

@@ -102,7 +102,7 @@ class Cursor:
             if atom in HOLES:
                 yield from self.skip()
                 word = yield from self.word(_WORDS[atom])
-                if following in word:  # as the colon of `name:0` is
+                if not following[0].isalnum() and following in word:  # as the colon of `name:0` is
                     kept = word.rindex(following)
                     self.rewind(self.place - len(word) + kept)
                     word = word[:kept]

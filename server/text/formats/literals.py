@@ -9,6 +9,7 @@ from triolet.server.text.formats.patterns import SPACE
 _CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _SCALAR = re.compile(r"true|false|null|-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?")
 _ESCAPES = dict(zip("ntrbf\\'\"/\n", [*"\n\t\r\b\f\\'\"/", ""], strict=True))
+_VALUE_LETTER, _KEY_LETTER = r"""[^][(){}<,:='"\n]""", r"""[^(){}<,:='"\n]"""
 _DIGITS = {"x": 2, "u": 4, "U": 8}
 
 
@@ -21,7 +22,9 @@ def read_literal(cursor: Cursor, emit: Emit, raw_quote: str = "") -> Reading[boo
     Nothing is escaped between two of `raw_quote`. False if the value breaks off."""
     closers: list[str] = []
     comma = ""  # held back, since one may trail
+    char = ""
     while True:
+        at_key = char in ("(", "{", ",") and closers[-1] == "}"
         yield from cursor.skip()
         cursor.cut()
         char = yield from cursor.peek()
@@ -38,7 +41,7 @@ def read_literal(cursor: Cursor, emit: Emit, raw_quote: str = "") -> Reading[boo
             if not (yield from cursor.exactly(raw_quote)):
                 return False
             emit('"')
-        elif word := (yield from cursor.word(r"""[^][(){}<,:='"\n]""")).strip():
+        elif word := (yield from cursor.word(_KEY_LETTER if at_key else _VALUE_LETTER)).strip():
             is_key = (yield from cursor.peek()) in (":", "=")
             value = _CONSTANTS.get(word, word)
             emit(value if not is_key and _SCALAR.fullmatch(value) else quoted(word))

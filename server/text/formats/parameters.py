@@ -8,6 +8,7 @@ from triolet.server.common.threads import check_cancelled
 
 Types = frozenset[str]  # empty if the schema does not say
 QUOTED = "quoted"  # among types: a grammar has the model write even a string as JSON
+OTHERS = ""  # among keys: all that the schema does not list
 
 _NAMES = {str: "string", bool: "boolean", type(None): "null", list: "array", dict: "object"}
 _NOTES = {"title", "description", "default", "examples", "deprecated", "readOnly", "writeOnly"}
@@ -30,7 +31,9 @@ def branches(schema: Any, root: Any) -> list[dict[str, Any]]:
     for _ in range(_MOST_STEPS):
         if not waiting:
             return found
-        each = each if isinstance(each := waiting.pop(), dict) else {}
+        if (each := waiting.pop()) in (False, {"not": {}}) and (found or waiting):
+            continue  # allows nothing. zod writes an optional value as a union with it.
+        each = each if isinstance(each, dict) else {}
         used = keywords(each)
         if used == {"$ref"} and (target := _target(each["$ref"], root)) is not None:
             waiting.append(target)
@@ -88,7 +91,8 @@ def outermost(root: dict[str, Any]) -> list[dict[str, Any]]:
 def parameter_types(schema: str, is_enforced: bool) -> dict[str, Types]:
     root, found = json.loads(schema), dict[str, Types]()
     for whole in outermost(root):
-        for key, each in properties_of(whole).items():
+        others = {OTHERS: whole.get("additionalProperties")}
+        for key, each in (others | properties_of(whole)).items():
             check_cancelled()
             types = list(map(types_of, options := branches(each, root)))
             marks = [QUOTED] * (is_enforced and needs_quotes(options))

@@ -5,6 +5,7 @@ llguidance's JSON, which the parser reads in any of these formats.
 """
 
 import json
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -18,6 +19,7 @@ from triolet.server.text.formats.parameters import (
     properties_of,
     types_of,
 )
+from triolet.server.text.grammar.keywords import constraints_of
 from triolet.server.text.grammar.parts import literal
 from triolet.server.text.grammar.process import GrammarRefused
 from triolet.server.text.grammar.rules import ANYTHING, Rules, either
@@ -26,8 +28,17 @@ _OBJECT = {"type", "properties", "required", "additionalProperties"}
 _KINDS = "string", "number", "boolean", "null", "array", "object"
 _PYTHON = {"true": "True", "false": "False", "null": "None"}
 _CONSTANTS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
+# What every format's parser reads as a key.
+_ANY_KEY = r"""/[^\s\x00-\x1f<>"'\\(){}\[\],:=][^\x00-\x1f<>"'\\(){}\[\],:=]{0,254}/"""
 _MOST_DEPTH = 32
 _MOST_COUNT = 4096  # of a list's items; a larger bound is left to llguidance
+
+
+def ignored_at_root(given: str, relaxed: str) -> list[str]:
+    """Pointers to the root's keywords that an `ArgumentsWriter` does not enforce."""
+    if all(keywords(each) <= _OBJECT for each in outermost(json.loads(relaxed))):
+        return []
+    return [f"#/{key}" for key in constraints_of(json.loads(given), ()) if key not in _OBJECT]
 
 
 class ArgumentsWriter:
@@ -65,9 +76,7 @@ class ArgumentsWriter:
         first = later = ""  # what is left, if nothing has been written yet and if something has
         if others is not False:
             unnamed = f" & ~{either(map(literal, named))}" if named else ""
-            one = rules.rule(
-                entry(rules.terminal(f"/[A-Za-z0-9_.$@#+ -]{{1,64}}/{unnamed}"), others)
-            )
+            one = rules.rule(entry(rules.terminal(_ANY_KEY + unnamed), others))
             later = f"({comma} {one})*"
             first = f"({one} {later})?"
         for key in reversed(keys):
@@ -83,12 +92,25 @@ class ArgumentsWriter:
         """With what it refers to."""
         text = json.dumps(schema)
         if '"$ref"' in text:
-            shared = {key: self._root[key] for key in ("$defs", "definitions") if key in self._root}
+            shared = {k: self._used(k, text) for k in ("$defs", "definitions") if k in self._root}
             text = json.dumps(schema | shared)
             if text.count('"$ref": "#') > sum(text.count(f'"$ref": "#/{key}/') for key in shared):
                 whole = json.dumps({"allOf": [schema], "$defs": {"root": self._root}})
                 text = whole.replace('"$ref": "#', '"$ref": "#/$defs/root')
         return self._rules.json(text, self._strict)
+
+    def _used(self, kind: str, text: str) -> Any:
+        """The definitions that `text` leads to. Relaxing gives them these names."""
+        given = self._root[kind]
+        if kind != "$defs" or not all(re.fullmatch(r"d\d+", name) for name in given):
+            return given
+        used, pending = dict[str, Any](), [text]
+        while pending:
+            for name in re.findall(r'"#/\$defs/(d\d+)"', pending.pop()):
+                if name in given and name not in used:
+                    used[name] = given[name]
+                    pending.append(json.dumps(given[name]))
+        return used
 
     def _scalar(self, branch: dict[str, Any]) -> str:
         """Templates write Python's constants, and so their models do."""

@@ -8,6 +8,9 @@ from typing import Any
 import attrs
 
 from triolet.server.common.json_limits import MAX_GRAMMAR_CHARACTERS
+from triolet.server.text.formats.arguments import JsonArguments
+from triolet.server.text.formats.parameters import parameter_types
+from triolet.server.text.grammar.arguments import ignored_at_root
 from triolet.server.text.grammar.compiler import GrammarCompiler
 from triolet.server.text.grammar.process import GrammarRefused, SchemaRefused
 from triolet.server.text.template import ReplyFormat
@@ -27,7 +30,7 @@ async def enforceable(
     structure: Mapping[str, Any] | None,
     reply_format: ReplyFormat,
     compiler: GrammarCompiler,
-    off_loop: Callable[[Callable[[], str]], Awaitable[str]],
+    off_loop: Callable[[Callable[[], Any]], Awaitable[Any]],
 ) -> Enforceable:
     given: dict[str, tuple[str, bool]] = {}  # by the tool's name, which for the answer is empty
     if structure is not None and "json" in structure:
@@ -47,12 +50,25 @@ async def enforceable(
         raise
     schemas, relaxed = {}, list[str]()
     for name, (schemas[name], pointers) in zip(given, results, strict=True):
+        if name and calls is not None and not isinstance(calls.format.arguments, JsonArguments):
+            ignored = await off_loop(partial(ignored_at_root, given[name][0], schemas[name]))
+            pointers = list(dict.fromkeys([*pointers, *ignored]))
         relaxed += [name + each for each in pointers[: MAX_RELAXED + 1 - len(relaxed)]]
     if len(relaxed) > MAX_RELAXED:
         relaxed[-1] = MORE
     if "" in schemas:
         structure = {"json": schemas[""]}
-    if calls is not None:
-        tools = [attrs.evolve(t, schema=schemas.get(t.name, t.schema)) for t in calls.tools]
-        reply_format = attrs.evolve(reply_format, calls=attrs.evolve(calls, tools=tuple(tools)))
+    reply_format = await off_loop(partial(_with_schemas, reply_format, schemas))
     return Enforceable(structure, reply_format, tuple(relaxed))
+
+
+def _with_schemas(reply_format: ReplyFormat, schemas: Mapping[str, str]) -> ReplyFormat:
+    """The parser must take a value's type from the schema that the grammar holds it to."""
+    if (calls := reply_format.calls) is None:
+        return reply_format
+    tools = tuple(attrs.evolve(t, schema=schemas.get(t.name, t.schema)) for t in calls.tools)
+    types = {
+        name: parameter_types(schemas[name], is_enforced=True) if name in schemas else given
+        for name, given in reply_format.types.items()
+    }
+    return attrs.evolve(reply_format, calls=attrs.evolve(calls, tools=tools), types=types)

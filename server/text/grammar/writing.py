@@ -6,7 +6,7 @@ from typing import Any
 
 from triolet.server.text.call_formats import PYTHON_TAG, CallFormat, Thinking
 from triolet.server.text.formats.arguments import JsonArguments
-from triolet.server.text.formats.patterns import ANY
+from triolet.server.text.formats.patterns import ANY, NAME
 from triolet.server.text.formats.reply_format import PLAIN, ReplyFormat
 from triolet.server.text.grammar.arguments import ArgumentsWriter
 from triolet.server.text.grammar.parts import answer_part, literal
@@ -25,6 +25,7 @@ class _Writer:
     def __init__(self, reply_format: ReplyFormat, token_of: Callable[[str], int | None]) -> None:
         self.rules = Rules((*reply_format.markers, PYTHON_TAG), token_of)
         self._format = reply_format
+        self._arguments: dict[tuple[str, bool], str] = {}  # tools that are not enforced share one
 
     def thought(self, thinking: Thinking) -> str:
         rules, opener, closer = self.rules, thinking.opener.strip(), thinking.closer.strip()
@@ -110,12 +111,17 @@ class _Writer:
         schema = tool.schema if tool.strict or calls.required else '{"type": "object"}'
         if isinstance(format.arguments, JsonArguments):
             arguments = rules.json(schema, tool.strict)
-        else:
+        elif (arguments := self._arguments.get((schema, tool.strict), "")) == "":
             writer = ArgumentsWriter(rules, format.arguments, schema, tool.strict)
-            arguments = writer.write(tool.name)
+            arguments = self._arguments[schema, tool.strict] = rules.rule(writer.write(tool.name))
+        # All tools share the text around a name, which Harmony has twenty ways to write.
+        endings: dict[str, list[str]] = {}
+        for each in (format.head, *format.other_heads):
+            lead, _, ending = each.removeprefix(written).partition(NAME)
+            endings.setdefault(lead, []).append(rules.pattern(ending, name=tool.name))
         heads = [
-            rules.pattern(each.removeprefix(written), name=tool.name)
-            for each in (format.head, *format.other_heads)
+            f"{rules.rule(rules.pattern(lead))} {literal(tool.name)} {rules.rule(either(each))}"
+            for lead, each in endings.items()
         ]
         tail = rules.pattern(format.tail, loose=True)
         if format.keys is not None and ANY in format.tail:
