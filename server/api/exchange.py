@@ -1,13 +1,15 @@
 """The life of one request: upload, preparation, admission and reply, all in one nursery."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import trio
 from quart import Request as HttpRequest
 
 from triolet.server.api.bodies import LARGE_BODY_BYTES, parse_body, receive_body
-from triolet.server.api.dialects.base import Dialect, Endpoint, Query
+from triolet.server.api.dialects.base import Dialect, Endpoint, Query, TurnsOutLarge
 from triolet.server.api.dialects.fields import JsonObject
 from triolet.server.api.encoding import LazyText, json_pieces, to_json
 from triolet.server.api.errors import ApiError, api_error_of, shutting_down
@@ -107,18 +109,24 @@ class Exchange:
         with state.body_allowance() as reserve:
             reserve(REQUEST_OVERHEAD_BYTES)
             body = await receive_body(self._request, state.options.stall_timeout, reserve)
-            large = len(body) > LARGE_BODY_BYTES
             if isinstance(endpoint, Query):
-                answer = await core.off_loop(
-                    lambda: endpoint.answer(self._parse(body)), large=large
-                )
-                return json_pieces(answer)
+                return json_pieces(await self._read(body, endpoint.answer, core.off_loop))
             assert isinstance(endpoint, Dialect)
-            read = endpoint.read
-            endpoint.request = await core.prepare(lambda: read(self._parse(body)), large=large)
+            endpoint.request = await self._read(body, endpoint.read, core.prepare)
         reserve_echo(endpoint.echoed_bytes)
         self._responder.note_relaxed(endpoint.request.relaxed)
         return await self._generate(endpoint)
+
+    async def _read(
+        self, body: bytearray, read: Callable[[JsonObject], Any], run: Callable[..., Awaitable[Any]]
+    ) -> Any:
+        if len(body) <= LARGE_BODY_BYTES:
+            with suppress(TurnsOutLarge):
+                found = await run(lambda: read(self._parse(body.copy())), large=False)
+                body.clear()
+                return found
+        self._endpoint.is_large = True
+        return await run(lambda: read(self._parse(body)), large=True)
 
     def _parse(self, raw: bytearray) -> JsonObject:
         try:

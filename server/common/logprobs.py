@@ -18,7 +18,7 @@ class Logprob:
     token_bytes: bytes  # may be part of a character
     logprob: float
     top: tuple["Logprob", ...] = ()  # the likeliest tokens at its position, best first
-    rank: int = 1  # 1 for the likeliest token
+    rank: int = attrs.field(default=1, eq=False)  # 1 for the likeliest token
 
     @property
     def token(self) -> str:

@@ -8,6 +8,7 @@ import attrs
 
 from triolet.server.common.errors import invalid
 from triolet.server.common.json_limits import JsonReader, TooLarge
+from triolet.server.common.sampling import check_unicode
 from triolet.server.common.threads import check_cancelled
 
 Message = Mapping[str, Any]
@@ -61,6 +62,8 @@ def _message(message: object, param: str, reader: JsonReader, is_new: bool) -> d
         content = message.get("refusal") or ""
     if not isinstance(content, str):
         raise invalid(f"{param}.content", "must be text or text parts")
+    if is_new:
+        check_unicode(content, "messages")
     for name in ("name", "tool_call_id", "reasoning", "reasoning_content"):
         if not isinstance(message.get(name), str | None):
             raise invalid(f"{param}.{name}", "must be a string")

@@ -42,7 +42,7 @@ class ChunkBuilder:
         self._scores: list[Score] = []
         self._text = ""
         self._stop_token: int | None = None
-        self._completion_tokens = self._reasoning_tokens = 0
+        self._completion_tokens = self._reasoning_tokens = self._routed = 0
 
     def add(
         self, tokens: Sequence[int], scores: Iterable[Score], prompt_scores: Iterable[Score]
@@ -90,7 +90,9 @@ class ChunkBuilder:
             return text
         was_thinking = parser.thinking
         parser.feed(text)
-        self._reasoning_tokens += was_thinking or parser.thinking
+        self._routed += 1
+        if was_thinking or parser.thinking:  # the opener counts whole, as the closer does
+            self._reasoning_tokens = (self._reasoning_tokens or self._routed - 1) + 1
         return ""
 
     def _split(self, chunk: Chunk, parser: ReplyParser) -> list[Chunk]:

@@ -151,6 +151,8 @@ class PromptEncoder:
             text, reply_format = template.render(
                 prompt, max(MOST_VALUES, 8 * max_model_len), check_length
             )
+            # Half a character, as in a tool's result that was cut, must not end a conversation.
+            text = text.encode(errors="replace").decode()
             checked(template.control_tokens.reveal(text), "messages")
             # The template alone adds special tokens: no second BOS.
             return TokenizedPrompt(

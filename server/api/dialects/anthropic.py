@@ -145,6 +145,8 @@ class Messages(_AnthropicErrors, BlockDialect):
             wanted, param = fields.output_config.format, "output_config.format"
         self.spellings |= {"stop": "stop_sequences", "structured_outputs": param}
         budget = fields.thinking.budget_tokens if fields.thinking else None
+        if budget is not None and budget < 0:  # some clients send -1 for no limit
+            budget = None
         if budget is not None:
             self.spellings["thinking_token_budget"] = "thinking.budget_tokens"
         sampling = sampling_of(

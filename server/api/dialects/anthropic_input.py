@@ -39,7 +39,7 @@ class _Thought:
 class _ToolUse:
     id: str
     name: str
-    input: JsonObject = attrs.Factory(dict)
+    input: Any = attrs.Factory(dict)  # a stream passes on whatever the model wrote
 
 
 @attrs.frozen(kw_only=True)
@@ -93,7 +93,8 @@ class _BlockReader:
                 case "assistant", "tool_use":
                     use = read(_ToolUse, block, where)
                     self._toolbox.load(use.name)  # its reference may have been compacted away
-                    function = {"name": use.name, "arguments": use.input}
+                    given = use.input if isinstance(use.input, dict) else {"input": use.input}
+                    function = {"name": use.name, "arguments": given}
                     calls.append({"id": use.id, "function": function})
                 case "user", "tool_result":
                     yield self._result(read(_ToolResult, block, where), where)

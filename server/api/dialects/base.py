@@ -23,12 +23,17 @@ def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(12)
 
 
+class TurnsOutLarge(Exception):
+    """A small body names much stored text, so it must be read again, among the large ones."""
+
+
 class Endpoint(ABC):
     """One request to a route that takes JSON. Its errors have OpenAI's shape, unless overridden."""
 
     body_type: ClassVar[type]
     refused: ClassVar[Mapping[str, Refused]] = {}
     id_prefix: ClassVar[str] = "req-"
+    is_large = False  # it is read in a thread for large requests
 
     def __init__(self, core: EngineCore, request_id: str) -> None:
         self.core = core

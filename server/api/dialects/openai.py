@@ -57,13 +57,13 @@ class SharedFields(SamplingFields):
     guided_grammar: str | None = None
     # llama.cpp's:
     grammar: str | None = None
-    json_schema: JsonObject | None = None
+    json_schema: JsonObject | str | None = None
 
 
 @attrs.frozen(kw_only=True)
 class _Schema:
     schema: JsonObject | None = None
-    strict: bool = False
+    strict: Any = False  # only true counts
 
 
 @attrs.frozen(kw_only=True)
@@ -71,7 +71,7 @@ class _Format:
     type: str
     json_schema: _Schema | None = None
     schema: JsonObject | None = None  # where the Responses and Anthropic dialects put it
-    strict: bool = False
+    strict: Any = False
 
 
 def read_format(given: JsonObject | None, param: str) -> JsonObject | None:
@@ -83,7 +83,7 @@ def read_format(given: JsonObject | None, param: str) -> JsonObject | None:
         raise invalid(f"{param}.type", "must be text, json_object or json_schema")
     if wanted.type == "json_schema" and schema is None:
         raise invalid(param, "of type json_schema needs a schema")
-    strict = wanted.strict or (wanted.json_schema is not None and wanted.json_schema.strict)
+    strict = wanted.strict is True or bool(wanted.json_schema and wanted.json_schema.strict is True)
     return {"json_object": True} if schema is None else {"json": schema, "strict": strict}
 
 
@@ -124,12 +124,14 @@ class OpenAiDialect(Dialect):
         given = {
             "response_format": read_format(fields.response_format, "response_format"),
             "structured_outputs": fields.structured_outputs,
-            "grammar": {"grammar": fields.grammar} if fields.grammar else None,
-            "json_schema": None if fields.json_schema is None else {"json": fields.json_schema},
         }
         for kind in ("json", "regex", "choice", "grammar"):
             if (value := getattr(fields, f"guided_{kind}")) is not None:
                 given[f"guided_{kind}"] = {kind: value}
+        if not any(given.values()):  # a client for several servers may send llama.cpp's as well
+            given["grammar"] = {"grammar": fields.grammar} if fields.grammar else None
+            if fields.json_schema not in (None, ""):
+                given["json_schema"] = {"json": fields.json_schema}
         names = [name for name, value in given.items() if value]
         if len(names) > 1:
             raise invalid(names[1], f"cannot be combined with {names[0]}")

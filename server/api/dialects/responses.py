@@ -50,10 +50,10 @@ class _TextConfig:
 class ResponsesBody(PromptFields, SamplingFields):
     max_output_tokens: int | None = None
     stream: bool = False
-    store: bool | None = None
+    store: bool | int | None = None
     text: _TextConfig | None = None
     include: list[str] | None = None
-    top_logprobs: int | None = None
+    top_logprobs: int | bool | None = None  # false asks for none
     metadata: JsonObject | None = None
 
 
@@ -99,7 +99,7 @@ class Responses(ResponsesEndpoint, BlockDialect):
         }
         self._settings = {name: encoded(value, name) for name, value in settings.items()}
         self.echoed_bytes = sum(map(size_of, self._settings.values()))
-        if fields.store is not False:
+        if fields.store is None or fields.store:
             self._plan_to_store(conversation, insist=bool(fields.store))
         self.stream = fields.stream
         return Inputs([chat], sampling)

@@ -4,6 +4,8 @@ from typing import Any
 
 import attrs
 
+from triolet.server.api.bodies import LARGE_BODY_BYTES
+from triolet.server.api.dialects.base import TurnsOutLarge
 from triolet.server.api.dialects.fields import JsonObject, read, unsupported
 from triolet.server.api.dialects.responses_stored import StoredResponse, StoredResponses, size_of
 from triolet.server.api.dialects.responses_tools import INPUT, SEARCH, Tool, qualified, read_tools
@@ -84,11 +86,12 @@ def encoded(value: Any, param: str) -> RawJson:
 class Conversation:
     """Gathers a request's messages, and the tools that they load. Runs off the event loop."""
 
-    def __init__(self, stored: StoredResponses, max_model_len: int) -> None:
+    def __init__(self, stored: StoredResponses, max_model_len: int, is_large: bool) -> None:
         self.loaded: list[Tool] = []
         self._stored = stored
         self._max_model_len = max_model_len
         self._most_recalled = max(MAX_RECALLED_BYTES, BYTES_PER_TOKEN * max_model_len)
+        self._is_large = is_large
         self._recalled = 0
         self._messages: list[JsonObject] = []
         self._definitions: list[Any] = []  # of `loaded`
@@ -142,6 +145,8 @@ class Conversation:
         self._recalled += size
         if self._recalled > self._most_recalled:
             raise self._too_long(param)
+        if self._recalled > LARGE_BODY_BYTES and not self._is_large:
+            raise TurnsOutLarge
 
     def _too_long(self, param: str) -> RequestError:
         return too_long(self._max_model_len, f"more than {self._max_model_len}", param)

@@ -57,6 +57,8 @@ class MessageLogprobs:
                 self._owed -= len(piece)
             elif data.startswith(_REPLACEMENT, at) and len(piece) == 1:
                 self._owed -= len(_REPLACEMENT)
+            elif len(piece) == 1 and 0x80 <= piece[0] < 0xC0:
+                pass  # the rest of a broken character, which has had its replacement
             elif token not in self._vocabulary.special:  # those are left out of the text
                 self._owed -= len(piece)
             self._next += 1

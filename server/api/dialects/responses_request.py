@@ -48,7 +48,7 @@ class ResponsesEndpoint(Endpoint):
     def _prompt(self, fields: PromptFields) -> tuple[Chat, Conversation, dict[str, Callee]]:
         """The callees are by the names that the model has for them."""
         self.spellings["messages"] = "input"
-        conversation = Conversation(self.stored, self.core.capacity.max_model_len)
+        conversation = Conversation(self.stored, self.core.capacity.max_model_len, self.is_large)
         if fields.previous_response_id:
             conversation.resume(self.stored.previous(fields.previous_response_id))
         elif not fields.input:

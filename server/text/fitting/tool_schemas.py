@@ -12,7 +12,7 @@ def explicit(tool: Mapping[str, Any]) -> Mapping[str, Any]:
     parameters = tool["function"].get("parameters") or {}
     if not isinstance(named := parameters.get("properties"), Mapping):
         return tool
-    properties = {name: {} if schema is True else schema for name, schema in named.items()}
+    properties: dict[str, Any] = {key: {} if each is True else each for key, each in named.items()}
     parameters = {**parameters, "type": parameters.get("type", "object"), "properties": properties}
     return {**tool, "function": {**tool["function"], "parameters": parameters}}
 

@@ -91,7 +91,7 @@ async def test_the_thinking_budget_reaches_the_engine():
         body = {"messages": say(), "thinking": {"type": "enabled", "budget_tokens": 1024}}
         inputs = Messages(server.engine._core, "1").read(body)
         assert inputs.sampling.thinking_token_budget == 1024
-        body["thinking"]["budget_tokens"] = -1
+        body["thinking"]["budget_tokens"] = "many"
         assert "thinking.budget_tokens" in (await server.post(MESSAGES, body)).error["message"]
 
 

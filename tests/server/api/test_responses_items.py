@@ -150,3 +150,15 @@ async def test_include_asks_for_logprobs_with_no_alternatives():
         logprobs = item["content"][0]["logprobs"]
         assert [(e["token"], e["top_logprobs"]) for e in logprobs] == [("o", []), ("k", [])]
         assert (await model.ask(top_logprobs=21)).error["param"] == "top_logprobs"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("thought", [b"", b"<think>Hm.</think>"])
+@pytest.mark.parametrize("message", [b"think so", b"in a box", b"\xe4\xb8ABC"])
+async def test_logprobs_are_those_of_the_message(message, thought, stream):
+    async with open_scripted() as model:
+        model.reply = thought + message
+        answer = await model.ask(top_logprobs=1, stream=stream)
+        response = answer.events[-1]["response"] if stream else answer.json
+        (part,) = response["output"][-1]["content"]
+        assert b"".join(bytes(entry["bytes"]) for entry in part["logprobs"]) == message

@@ -62,6 +62,21 @@ async def test_the_sdk_retrieves_counts_and_deletes():
         assert refusal.value.code == "previous_response_not_found"
 
 
+@pytest.mark.parametrize("path", [RESPONSES, f"{RESPONSES}/input_tokens"])
+async def test_a_small_body_that_recalls_much_is_read_among_the_large(path, monkeypatch):
+    async with open_scripted() as model:
+        loaded = {"type": "additional_tools", "tools": [{"type": "hosted", "x": "x" * 2**19}]}
+        small, large = (await model.ask()).json, (await model.ask([loaded, *say()])).json
+        runs = []
+        monkeypatch.setattr(
+            "triolet.server.common.threads.return_freed_memory", lambda: runs.append("large")
+        )
+        for previous, expected in ((small, []), (large, ["large"])):
+            body = {"input": "More", "previous_response_id": previous["id"]}
+            assert (await model.server.post(path, body)).status == 200
+            assert runs == expected
+
+
 async def statuses(model, response, headers=()):
     path = f"{RESPONSES}/{response['id']}"
     return [
@@ -167,3 +182,12 @@ async def test_a_chain_counts_against_what_a_request_may_take(monkeypatch):
         monkeypatch.setattr(responses_input, "BYTES_PER_TOKEN", 0)
         answer = await model.ask(previous_response_id=first["id"])
         assert answer.error["code"] == "context_length_exceeded"
+
+
+async def test_half_a_character_in_the_history_ends_no_conversation():
+    async with open_scripted() as model:
+        model.reply = calling("clock", r'{"zone": "\ud83d"}')
+        first = (await model.ask(tools=CLOCK)).json
+        result = {"type": "function_call_output", "output": "cut \ud83d"}
+        assert "cut ?" in await model.prompt_for([result], previous_response_id=first["id"])
+        assert (await model.ask("\ud83d")).status == 400

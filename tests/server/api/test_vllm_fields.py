@@ -104,3 +104,19 @@ async def test_llama_cpps_fields_constrain_the_reply():
         assert (await choice_of(server, json_schema={"const": 7}, grammar=""))["text"] == "7"
         both = {"prompt": "Hi", "grammar": 'root ::= "a"', "json_schema": {}}
         assert (await server.post(COMPLETIONS, both)).error["param"] == "json_schema"
+
+
+@pytest.mark.parametrize(
+    ("path", "fields"),
+    [
+        (CHAT, {"json_schema": '{"const": 7}'}),
+        (CHAT, {"json_schema": {}, "response_format": {"type": "json_object"}}),
+        (CHAT, {"response_format": {"type": "json_schema", "schema": {}, "strict": "true"}}),
+        ("/v1/messages", {"thinking": {"type": "enabled", "budget_tokens": -1}}),
+        ("/v1/responses", {"input": "Hi", "store": 0, "top_logprobs": False}),
+    ],
+)
+async def test_what_an_earlier_release_ignored_is_still_accepted(path, fields):
+    async with open_fake_server(FakeRunner(script("{}"))) as server:
+        body = {"messages": say(), "max_tokens": 4} | fields
+        assert (await server.post(path, body)).status == 200
