@@ -1,7 +1,7 @@
 """The values that go into and come out of the scheduler.
 
-What a step has for every sequence is kept in columns: a field has an entry for each of them. No
-object is made for one sequence in one step, so hundreds of them cost a fraction of a millisecond.
+What a step has for every sequence is kept in columns: a field has an entry for each of them. That
+spares building named objects for each of hundreds of sequences in every step.
 """
 
 from collections.abc import Iterable, Sequence
@@ -49,7 +49,7 @@ class Span(NamedTuple):
 
 
 SpanFields = tuple[int, int, tuple[int, ...], tuple[int, ...], int, int]
-"""A `Span` as a plain tuple, which takes a tenth of the time to make."""
+"""A `Span` as a plain tuple, which is cheaper to make."""
 
 
 @attrs.frozen

@@ -1,6 +1,6 @@
 """Under load, streams take turns to get their tokens, on a short clock.
 
-Waking a reader and writing its chunk costs about as much as fifty tokens inside one chunk. With
+Waking a reader and writing its chunk costs far more than another token inside a chunk does. With
 hundreds of streams, doing it at every step would keep the GIL from the step thread. So would doing
 it for all of them at one moment.
 """

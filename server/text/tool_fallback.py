@@ -1,9 +1,15 @@
 """The fallback for chat templates that know no tools: it describes them in plain turns."""
 
-import json
 from collections.abc import Mapping, Sequence
 from itertools import groupby
 from typing import Any
+
+from triolet.server.text.formats.describing import (
+    list_tools,
+    to_json,
+    with_calls_as_text,
+    with_guide,
+)
 
 # Tuned with tests/measure/tool_tasks.py. A small model repeats any tag that wraps a result, and
 # without the examples it calls a function for every question.
@@ -34,24 +40,12 @@ def spell_out(
             results = [f"Here is the result:\n{message['content']}" for message in run]
             plain.append({"role": "user", "content": "\n\n".join([*results, AFTER_RESULTS])})
         else:
-            plain += map(_with_calls_as_text, run)
-    if not tools:
-        return plain
-    listing = "\n".join(_json(tool["function"]) for tool in tools)
-    guide = GUIDE.replace("{tools}", listing)
-    first = plain[0]
-    if first["role"] == "system":
-        return [first | {"content": f"{first['content']}\n\n{guide}"}, *plain[1:]]
-    return [{"role": "system", "content": guide}, *plain]
+            plain += map(_write_calls, run)
+    return with_guide(plain, GUIDE.replace("{tools}", list_tools(tools))) if tools else plain
 
 
-def _with_calls_as_text(message: dict[str, Any]) -> dict[str, Any]:
+def _write_calls(message: dict[str, Any]) -> dict[str, Any]:
     if not (calls := message.get("tool_calls")):
         return message
-    written = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in calls]
-    content = "\n".join(filter(None, [message["content"], *written]))
-    return {k: v for k, v in message.items() if k != "tool_calls"} | {"content": content}
-
-
-def _json(value: Any) -> str:
-    return json.dumps(value, ensure_ascii=False, default=dict)
+    written = [f"<tool_call>\n{to_json(call['function'])}\n</tool_call>" for call in calls]
+    return with_calls_as_text(message, "\n".join(written))

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import triolet
-from tests.support.oracle import complete_together
+from tests.support.oracle import complete_together, scored_greedy
 
 MARGIN = 2.5
 QUANTILES = (0.5, 0.9)  # not the largest: rounding can send a token to another expert
@@ -16,16 +16,8 @@ CHUNK = 2048  # rows, which bounds the memory for attention scores and logits
 
 
 async def generate(folder, prompts, max_tokens, options):
-    sampling = triolet.Sampling(
-        max_tokens=max_tokens,
-        temperature=0,
-        repetition_penalty=1,
-        ignore_eos=True,
-        logprobs=3,
-        prompt_logprobs=0,
-    )
     async with triolet.open_engine(folder, **options) as engine:
-        return await complete_together(engine, prompts, sampling)
+        return await complete_together(engine, prompts, scored_greedy(max_tokens))
 
 
 def compare(figures, folder, prompts, replies, dtype, device):

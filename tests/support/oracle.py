@@ -44,14 +44,9 @@ async def prepare(engine, prompt, sampling, n=1):
     return await core_of(engine).prepare(lambda: Inputs([prompt], sampling, n))
 
 
-async def assert_matches_reference(engine, reference, prompts, max_tokens=8, tolerance=TOLERANCE):
-    """Run token-id prompts as one batch: the same greedy tokens, and every logprob close.
-
-    Returns the largest difference.
-    """
-    import torch
-
-    sampling = triolet.Sampling(
+def scored_greedy(max_tokens):
+    """What is compared with transformers: every token's logprob, and the three likeliest."""
+    return triolet.Sampling(
         max_tokens=max_tokens,
         temperature=0,
         repetition_penalty=1,
@@ -59,8 +54,17 @@ async def assert_matches_reference(engine, reference, prompts, max_tokens=8, tol
         logprobs=3,
         prompt_logprobs=0,
     )
+
+
+async def assert_matches_reference(engine, reference, prompts, max_tokens=8, tolerance=TOLERANCE):
+    """Run token-id prompts as one batch: the same greedy tokens, and every logprob close.
+
+    Returns the largest difference.
+    """
+    import torch
+
     worst = 0.0
-    replies = await complete_together(engine, prompts, sampling)
+    replies = await complete_together(engine, prompts, scored_greedy(max_tokens))
     for prompt, reply in zip(prompts, replies, strict=True):
         tokens = torch.tensor([*prompt, *reply.token_ids])
         with torch.no_grad():
