@@ -16,10 +16,22 @@ from torch import Tensor
 
 BLOCK_SIZE = 16
 
-Activation = Literal["silu", "gelu_tanh"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+
+KV_CODES = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
+"""The types of a quantized KV cache, each with its largest code. Each token's key and value in each
+head has a float32 scale of its own: its largest magnitude over that code."""
 
 MatrixT = TypeVar("MatrixT")
 CacheT = TypeVar("CacheT")
+
+
+@attrs.frozen
+class ClampedSwiglu:
+    """gpt-oss's gate: g * sigmoid(alpha * g) * (u + 1), with g up to `limit` and u within it."""
+
+    alpha: float
+    limit: float
 
 
 @attrs.frozen
@@ -67,6 +79,57 @@ class Attention:
     key_norm: Norm | None = None
     window: int | None = None  # a row sees this many positions, its own included
     soft_cap: float | None = None
+    value_norm: Norm | None = None  # RMSNorm of each head
+    query_scales: Tensor | None = None  # float32 [positions]: multiplies queries, after rotating
+    sinks: Tensor | None = None  # float32 [heads]: one more score in each softmax, with no value
+    # A row of `qkv` has only its query heads. Another layer, or `store_latents`, fills the cache.
+    queries_only: bool = False
+    # Latent attention, which has one KV head and is `queries_only`: the cache holds only keys, and
+    # a value is the last `latent` elements of its key. The elements before those are all rotated.
+    latent: int = 0
+
+    @property
+    def value_size(self) -> int:
+        return self.latent or self.head_size
+
+    def slides_within(self, max_length: int) -> bool:
+        """Whether its blocks can leave the window, so that they come from a pool of their own."""
+        return self.window is not None and self.window < max_length
+
+
+@attrs.frozen(kw_only=True)
+class DeltaRule:
+    """One layer's gated delta rule. Its state is float32 `[value heads, key size, value size]`.
+
+    Value head h uses key head h // (value_heads / key_heads). For each row in turn, with q and k
+    divided by sqrt(their sum of squares + 1e-6), and q also by sqrt(key_size):
+
+        state *= exp(rate * softplus(a + bias))
+        state += outer(k, sigmoid(b) * (v - k @ state))
+        out = q @ state
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    rates: Tensor  # float32 [value heads], negative
+    biases: Tensor  # float32 [value heads]
+
+
+@attrs.frozen(kw_only=True)
+class StateSlots:
+    """Where a step's recurrent states are. Each field is `[rows]`; padding rows have no state.
+
+    No slot that one sequence writes is read or written by another in the same step.
+    """
+
+    sources: Tensor  # at a sequence's first row: the state before it, or -1 for zeros
+    targets: Tensor  # at its last row: where the state after it goes. It may be the source
+    snapshots: Tensor  # at any row: where the state after it goes as well, or -1
+    # 1 at a sequence's only row if the source already includes that row. The state then stays as
+    # it is, and the row's result has the same bits as it had the first time.
+    repeats: Tensor
 
 
 @attrs.frozen(kw_only=True)
@@ -84,6 +147,29 @@ class BatchLayout:
     span_starts: Tensor  # each sequence's first row, and then the last one's end, once or more
     decoding: bool = False  # every sequence has one row
     max_length: int  # a bound on positions that holds for every step
+    # The same step with the slots and tables of the window pool. In those tables, a block that is
+    # wholly before the window of a sequence's first row may be another's, and hold NaN.
+    windowed: "BatchLayout | None" = None
+    states: StateSlots | None = None
+
+    def of(self, attention: Attention) -> "BatchLayout":
+        """The layout whose tables index that layer's cache."""
+        slides = self.windowed is not None and attention.slides_within(self.max_length)
+        return self.windowed if slides and self.windowed else self
+
+
+@attrs.frozen(kw_only=True)
+class RoutingRule:
+    """How a router's scores become each row's experts and weights."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"  # turns scores into shares
+    renormalise: bool = False  # the chosen shares are scaled to sum to 1
+    # Only with sigmoid. Experts are chosen by share + bias, from the `chosen_groups` of `groups`
+    # equal runs whose two best have the largest sum; of equal groups, the lower.
+    bias: Tensor | None = None  # float32 [experts]
+    groups: int = 1
+    chosen_groups: int = 1
+    scales: Tensor | None = None  # float32 [experts]: multiplies the weights, last of all
 
 
 @attrs.frozen(kw_only=True)
@@ -192,11 +278,19 @@ class Kernels(Protocol[MatrixT, CacheT]):
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> MatrixT:
         """Copy an `[outputs, inputs]` matrix into the back end's own form."""
 
-    def pack_experts(self, weights: Sequence[Tensor | Quantized]) -> MatrixT:
-        """Likewise for `expert_matmul`: one matrix for each expert, all of one shape and form."""
+    def pack_experts(
+        self, weights: Sequence[Tensor | Quantized], biases: Tensor | None = None
+    ) -> MatrixT:
+        """Likewise for `expert_matmul`: one matrix for each expert, all of one shape and form.
+
+        `biases` is `[experts, outputs]`.
+        """
 
     def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> CacheT:
-        """One layer's K and V. What a slot holds before it is written must affect no result."""
+        """One layer's K and V. What a slot holds before it is written must affect no result.
+
+        `dtype` is a float of 16 or 32 bits, or one of `KV_CODES`.
+        """
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         """A fast way to repeat `step`'s kernel calls. Capturing may or may not run them."""
@@ -216,14 +310,23 @@ class Kernels(Protocol[MatrixT, CacheT]):
     def matmul(self, out: Tensor, x: Tensor, matrix: MatrixT) -> None:
         """out = x @ matrix.T + bias. `out` may be float32, or some columns of a wider tensor."""
 
-    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+    def activate(self, out: Tensor, x: Tensor, activation: Activation | ClampedSwiglu) -> None:
         """out = f(x); or, if x is twice as wide as out, f(first half) * second half."""
 
-    def route(self, out: Routing, scores: Tensor, renormalise: bool) -> None:
-        """Softmax float32 `[rows, experts]` and keep the best, scaled to sum to 1 if asked."""
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        """out = x * f(gates), which is as wide as x or has one column. out may be x or gates.
+
+        Each may be some columns of a wider tensor.
+        """
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None, scale: float = 1.0) -> None:
+        """out = (x + y) * scale, or x * scale. out may be x or y. Each may be some columns."""
+
+    def route(self, out: Routing, scores: Tensor, rule: RoutingRule) -> None:
+        """Choose each row's experts from float32 `[rows, experts]`."""
 
     def expert_matmul(self, out: Tensor, x: Tensor, experts: MatrixT, routing: Routing) -> None:
-        """out[pair] = its input @ its expert.T; `x` has a row for each row, or for each pair."""
+        """out[pair] = its input @ its expert.T + bias; `x` has a row for each row, or pair."""
 
     def combine(self, out: Tensor, x: Tensor, routing: Routing) -> None:
         """out[row] = the sum of x[pair] * weights[pair] over the row's pairs, in their order."""
@@ -233,10 +336,40 @@ class Kernels(Protocol[MatrixT, CacheT]):
     ) -> None:
         """Normalise and rotate queries in place, and keys likewise on their way to the cache."""
 
+    def store_latents(
+        self, x: Tensor, attention: Attention, layout: BatchLayout, cache: CacheT
+    ) -> None:
+        """Cache `[rows, head_size]`: the latent part under `key_norm`, and the rest rotated.
+
+        `x` may be left changed.
+        """
+
     def attend(
         self, out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: CacheT
     ) -> None:
         """Causal attention of qkv's queries over the cache, which holds this step's rows too."""
+
+    def convolve(
+        self, out: Tensor, x: Tensor, taps: Tensor, layout: BatchLayout, states: Tensor
+    ) -> None:
+        """out[r] = silu(the sum over j of taps[j] * the input len(taps) - 1 - j positions earlier).
+
+        `taps` is float32 `[taps, channels]`, and so is each of `states`: a sequence's latest
+        inputs, oldest first. `x` may be some columns of a wider tensor.
+        """
+
+    def delta_rule(
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        gates: Tensor,
+        rule: DeltaRule,
+        layout: BatchLayout,
+        states: Tensor,
+    ) -> None:
+        """`qkv` is every head's q, then k, then v, and may be left changed. `gates` is every value
+        head's b and then a, and may be some columns. `out` is `[rows, value heads * value size]`.
+        """
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         """logits = cap * tanh(logits / cap)"""

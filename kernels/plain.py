@@ -1,27 +1,28 @@
 """The plain torch back end: the oracle for the others, and the way to run where they cannot."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import attrs
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triolet.kernels import plain_attention, plain_recurrence
 from triolet.kernels.interface import (
-    BLOCK_SIZE,
     Activation,
     Attention,
-    BatchLayout,
+    ClampedSwiglu,
     History,
     Norm,
     Quantized,
     Routing,
+    RoutingRule,
     SamplePlan,
     Samples,
 )
+from triolet.kernels.plain_attention import PlainCache, normalise
 from triolet.kernels.plain_sampling import sample
-
-QUERY_CHUNK = 256  # bounds the scores held at once
 
 
 @attrs.frozen
@@ -29,12 +30,6 @@ class PlainMatrix:
     weight: Tensor
     bias: Tensor | None
     fp8_inputs: bool = False
-
-
-@attrs.frozen
-class PlainCache:
-    keys: Tensor  # [slots, kv heads, head size]
-    values: Tensor
 
 
 def dequantize(weight: Quantized) -> Tensor:
@@ -54,10 +49,28 @@ def round_to_fp8(x: Tensor) -> Tensor:
     return ((x / scale).to(torch.float8_e4m3fn).float() * scale).to(x.dtype)
 
 
-def normalise(x: Tensor, norm: Norm) -> Tensor:
-    if norm.bias is None:
-        return functional.rms_norm(x.float(), x.shape[-1:], norm.weight, norm.eps)
-    return functional.layer_norm(x.float(), x.shape[-1:], norm.weight, norm.bias, norm.eps)
+_ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
+    "silu": functional.silu,
+    "gelu_tanh": partial(functional.gelu, approximate="tanh"),
+    "sigmoid": torch.sigmoid,
+}
+
+
+def _choose(scores: Tensor, chosen: int, rule: RoutingRule) -> tuple[Tensor, Tensor]:
+    shares, merits = scores.softmax(dim=1), scores
+    if rule.scoring == "sigmoid":
+        shares = scores.sigmoid()
+        merits = shares if rule.bias is None else shares + rule.bias
+    if rule.chosen_groups < rule.groups:
+        runs = merits.unflatten(1, (rule.groups, -1))
+        order = runs.topk(2).values.sum(dim=2).argsort(dim=1, descending=True, stable=True)
+        is_out = order.argsort(dim=1) >= rule.chosen_groups
+        merits = runs.masked_fill(is_out[..., None], -torch.inf).flatten(1)
+    best = merits.argsort(dim=1, descending=True, stable=True)[:, :chosen]
+    weights = shares.gather(1, best)
+    if rule.renormalise:  # sigmoids can all round to zero
+        weights = weights / (weights.sum(dim=1, keepdim=True) + 1e-20)
+    return best, weights if rule.scales is None else weights * rule.scales[best]
 
 
 @attrs.frozen
@@ -77,13 +90,14 @@ class PlainKernels:
             fp8_inputs,
         )
 
-    def pack_experts(self, weights: Sequence[Tensor | Quantized]) -> PlainMatrix:
-        parts = [self.pack(weight) for weight in weights]
+    def pack_experts(
+        self, weights: Sequence[Tensor | Quantized], biases: Tensor | None = None
+    ) -> PlainMatrix:
+        parts = [self.pack(weights[0], biases), *map(self.pack, weights[1:])]
         return attrs.evolve(parts[0], weight=torch.stack([part.weight for part in parts]))
 
     def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> PlainCache:
-        shape = (2, blocks * BLOCK_SIZE, attention.kv_heads, attention.head_size)
-        return PlainCache(*torch.empty(shape, dtype=dtype, device=self.device))
+        return plain_attention.new_cache(blocks, attention, dtype, self.device)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         return step
@@ -104,21 +118,25 @@ class PlainKernels:
         x = round_to_fp8(x) if matrix.fp8_inputs else x
         out.copy_(functional.linear(x, matrix.weight, matrix.bias))
 
-    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
-        width = out.shape[1]
-        gate = x[:, :width].float()
-        gate = (
-            functional.silu(gate)
-            if activation == "silu"
-            else functional.gelu(gate, approximate="tanh")
-        )
-        out.copy_(gate if x.shape[1] == width else gate * x[:, width:])
+    def activate(self, out: Tensor, x: Tensor, activation: Activation | ClampedSwiglu) -> None:
+        gate, up = x[:, : out.shape[1]].float(), x[:, out.shape[1] :].float()
+        if isinstance(activation, ClampedSwiglu):
+            gate, limit = gate.clamp(max=activation.limit), activation.limit
+            out.copy_(gate * (activation.alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1))
+        else:
+            gate = _ACTIVATIONS[activation](gate)
+            out.copy_(gate * up if up.shape[1] else gate)
 
-    def route(self, out: Routing, scores: Tensor, renormalise: bool) -> None:
-        best = scores.argsort(dim=1, descending=True, stable=True)[:, : out.experts.shape[1]]
-        weights = scores.softmax(dim=1).gather(1, best)
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        out.copy_(x * _ACTIVATIONS[activation](gates.float()))
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None, scale: float = 1.0) -> None:
+        out.copy_((x.float() if y is None else x.float() + y) * scale)
+
+    def route(self, out: Routing, scores: Tensor, rule: RoutingRule) -> None:
+        best, weights = _choose(scores, out.experts.shape[1], rule)
         out.experts.copy_(best)
-        out.weights.copy_(weights / weights.sum(dim=1, keepdim=True) if renormalise else weights)
+        out.weights.copy_(weights)
         ranked, pairs = best.flatten().sort(stable=True)
         out.pairs.copy_(pairs)
         out.starts.copy_(
@@ -128,42 +146,18 @@ class PlainKernels:
     def expert_matmul(self, out: Tensor, x: Tensor, experts: PlainMatrix, routing: Routing) -> None:
         x = round_to_fp8(x) if experts.fp8_inputs else x
         shares = routing.pairs.split(routing.starts.diff().tolist())
-        for weight, pairs in zip(experts.weight, shares, strict=True):
-            out[pairs] = functional.linear(x[pairs // (len(out) // len(x))], weight)
+        for index, (weight, pairs) in enumerate(zip(experts.weight, shares, strict=True)):
+            bias = None if experts.bias is None else experts.bias[index]
+            out[pairs] = functional.linear(x[pairs // (len(out) // len(x))], weight, bias)
 
     def combine(self, out: Tensor, x: Tensor, routing: Routing) -> None:
         out.copy_((x.unflatten(0, routing.weights.shape) * routing.weights[..., None]).sum(dim=1))
 
-    def rotate_and_store(
-        self, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
-    ) -> None:
-        queries, keys, values = _split_heads(qkv, attention)
-        queries.copy_(_rotate(queries, attention.query_norm, attention, layout))
-        keys = _rotate(keys, attention.key_norm, attention, layout)
-        cache.keys[layout.slots] = keys.to(cache.keys.dtype)
-        cache.values[layout.slots] = values.to(cache.values.dtype)
-
-    def attend(
-        self, out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
-    ) -> None:
-        queries = _split_heads(qkv, attention)[0].unflatten(1, (attention.kv_heads, -1))
-        tables, counts = layout.table_starts.unique_consecutive(return_counts=True)
-        first = 0
-        for table, count in zip(tables.tolist(), counts.tolist(), strict=True):
-            seen = torch.arange(int(layout.positions[first + count - 1]) + 1, device=self.device)
-            slots = layout.tables[table + seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
-            keys, values = cache.keys[slots].float(), cache.values[slots].float()
-            for start in range(first, first + count, QUERY_CHUNK):
-                rows = slice(start, min(start + QUERY_CHUNK, first + count))
-                scores = torch.einsum("qhgd,khd->hgqk", queries[rows].float(), keys)
-                scores *= attention.scale
-                if attention.soft_cap is not None:
-                    self.soft_cap(scores, attention.soft_cap)
-                age = layout.positions[rows, None] - seen
-                hidden = (age < 0) | (age >= (attention.window or len(seen)))
-                shares = scores.masked_fill(hidden, -torch.inf).softmax(-1)
-                out[rows] = torch.einsum("hgqk,khd->qhgd", shares, values).flatten(1)
-            first += count
+    rotate_and_store = staticmethod(plain_attention.rotate_and_store)
+    store_latents = staticmethod(plain_attention.store_latents)
+    attend = staticmethod(plain_attention.attend)
+    convolve = staticmethod(plain_recurrence.convolve)
+    delta_rule = staticmethod(plain_recurrence.delta_rule)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.div_(cap).tanh_().mul_(cap)
@@ -174,18 +168,3 @@ class PlainKernels:
 
     def sample(self, out: Samples, logits: Tensor, plan: SamplePlan, history: History) -> None:
         sample(out, logits, plan, history)
-
-
-def _split_heads(qkv: Tensor, attention: Attention) -> tuple[Tensor, ...]:
-    counts = [attention.heads, attention.kv_heads, attention.kv_heads]
-    return tuple(qkv.unflatten(1, (-1, attention.head_size)).split(counts, dim=1))
-
-
-def _rotate(heads: Tensor, norm: Norm | None, attention: Attention, layout: BatchLayout) -> Tensor:
-    heads = heads.float() if norm is None else normalise(heads, norm)
-    if attention.rotary is None:
-        return heads
-    cos, sin = attention.rotary[layout.positions, None].chunk(2, dim=-1)
-    half = cos.shape[-1]
-    low, high, rest = heads[..., :half], heads[..., half : 2 * half], heads[..., 2 * half :]
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)

@@ -8,6 +8,7 @@ from triolet.model.validators import integer, one_of, option, positive
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KernelChoice = Literal["auto", "cpu", "triton", "torch"]
+KvCacheDType = Literal["auto", "int8", "fp8"]
 LoadFormat = Literal["auto", "dummy"]
 Quantization = Literal["int8", "int4"]
 Speculation = Literal["off", "ngram"]
@@ -50,6 +51,9 @@ class ModelOptions:
     )
     kv_cache_tokens: int | None = option(
         None, "Size of the KV pool in tokens. Default: from the memory available.", integer(16)
+    )
+    kv_cache_dtype: KvCacheDType = option(
+        "auto", "int8 and fp8 halve the KV cache, at some loss of quality.", one_of(KvCacheDType)
     )
     speculative: Speculation | None = option(
         None,

@@ -24,6 +24,7 @@ from triolet.kernels.interface import (
     Norm,
     Quantized,
     Routing,
+    RoutingRule,
     SamplePlan,
     Samples,
 )
@@ -86,8 +87,8 @@ class CpuKernels:
     def matmul(self, out: Tensor, x: Tensor, matrix: Panels) -> None:
         self._multiply(out, x, matrix, None)
 
-    def route(self, out: Routing, scores: Tensor, renormalise: bool) -> None:
-        self._launch(*route(out, scores, renormalise))
+    def route(self, out: Routing, scores: Tensor, rule: RoutingRule) -> None:
+        self._launch(*route(out, scores, rule.renormalise))
 
     def expert_matmul(self, out: Tensor, x: Tensor, experts: Panels, routing: Routing) -> None:
         self._multiply(out, x, experts, routing)

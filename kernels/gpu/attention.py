@@ -20,7 +20,7 @@ from triolet.kernels.gpu.card import Card
 from triolet.kernels.gpu.ragged import between, locate
 from triolet.kernels.gpu.workspace import Workspace
 from triolet.kernels.interface import BLOCK_SIZE, Attention, BatchLayout
-from triolet.kernels.plain import PlainCache
+from triolet.kernels.plain_attention import PlainCache
 
 PAGE = tl.constexpr(BLOCK_SIZE)
 LOG2_E = tl.constexpr(1.4426950408889634)

@@ -16,8 +16,17 @@ from triolet.kernels.gpu.matmul_tiles import MOST_FUSED_ROWS, default_tile
 from triolet.kernels.gpu.packing import DeviceMatrix, pack
 from triolet.kernels.gpu.routing import combine, route
 from triolet.kernels.gpu.workspace import Workspace
-from triolet.kernels.interface import Activation, Attention, BatchLayout, Norm, Quantized, Routing
-from triolet.kernels.plain import PlainCache, PlainKernels
+from triolet.kernels.interface import (
+    Activation,
+    Attention,
+    BatchLayout,
+    Norm,
+    Quantized,
+    Routing,
+    RoutingRule,
+)
+from triolet.kernels.plain import PlainKernels
+from triolet.kernels.plain_attention import PlainCache
 
 INTERPRETED: bool = triton.knobs.runtime.interpret
 
@@ -93,8 +102,8 @@ class TritonKernels:
     def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
         rowwise.activate(out, x, activation)
 
-    def route(self, out: Routing, scores: Tensor, renormalise: bool) -> None:
-        route(out, scores, renormalise)
+    def route(self, out: Routing, scores: Tensor, rule: RoutingRule) -> None:
+        route(out, scores, rule.renormalise)
 
     def expert_matmul(
         self, out: Tensor, x: Tensor, experts: DeviceMatrix, routing: Routing

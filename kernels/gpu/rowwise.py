@@ -5,7 +5,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triolet.kernels.interface import Activation, Attention, BatchLayout, Norm
-from triolet.kernels.plain import PlainCache
+from triolet.kernels.plain_attention import PlainCache
 
 COLUMNS_TILE = 1024
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triolet.kernels.interface import BatchLayout, Kernels, Norm, Routing
+from triolet.kernels.interface import BatchLayout, Kernels, Norm, Routing, RoutingRule
+from triolet.model.networks.network import CacheSpec
 from triolet.model.networks.parameters import Layer, Matrix, Mlp, Parameters, Projection, width_of
 from triolet.model.networks.shard import Shard
 from triolet.model.parallel.collectives import TensorParallelGroup
@@ -39,9 +40,9 @@ class Transformer:
         size = max_logit_rows, arch.vocab_size
         self.logits = torch.empty(size, dtype=torch.float32, device=kernels.device)
 
-    def new_caches(self, blocks: int, dtype: torch.dtype) -> list[Any]:
-        layers = self.parameters.layers
-        return [self.kernels.new_cache(blocks, layer.attention, dtype) for layer in layers]
+    @property
+    def cache_specs(self) -> list[CacheSpec]:
+        return [layer.attention for layer in self.parameters.layers]
 
     def forward(self, tokens: Tensor, layout: BatchLayout, caches: Sequence[Any]) -> None:
         """Write each row's K and V to the caches, and keep its last hidden state."""
@@ -107,6 +108,7 @@ class Transformer:
         qkv = self._buffer("qkv", rows, width_of(layer.qkv))
         attended = self._buffer("attended", rows, attention.heads * attention.head_size)
         _apply(kernels.matmul, qkv, hidden, layer.qkv)  # [rows, (heads + 2 kv_heads) * head_size]
+        layout = layout.of(attention)
         kernels.rotate_and_store(qkv, attention, layout, cache)
         kernels.attend(attended, qkv, attention, layout, cache)  # [rows, heads * head_size]
         _apply(kernels.matmul, hidden, attended, layer.attention_out)  # [rows, hidden]
@@ -139,7 +141,7 @@ class Transformer:
         multiply = partial(kernels.expert_matmul, routing=routing)
 
         kernels.matmul(scores, hidden, mlp.router)  # [rows, experts]
-        kernels.route(routing, scores, experts.renormalise)  # [rows, chosen]
+        kernels.route(routing, scores, RoutingRule(renormalise=experts.renormalise))
         _apply(multiply, gate_up, hidden, mlp.gate_up)  # [rows * chosen, 2 * inner]
         kernels.activate(activated, gate_up, self.arch.activation)  # [rows * chosen, inner]
         _apply(multiply, outputs, activated, mlp.down)  # [rows * chosen, hidden]

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from triolet.kernels.interface import BatchLayout
-from triolet.model.networks.transformer import Transformer
+from triolet.model.networks.network import Network
 from triolet.model.runtime.interface import Capacity
 from triolet.model.runtime.staging import StepShape, most_words, sections_of, spans_of
 
@@ -25,7 +25,7 @@ class Executor:
     """
 
     def __init__(
-        self, model: Transformer, caches: Sequence[Any], capacity: Capacity, evicts: bool
+        self, model: Network, caches: Sequence[Any], capacity: Capacity, evicts: bool
     ) -> None:
         """A GPU never `evicts`: destroying a graph can free the cuBLAS workspace of the others."""
         self.model = model

@@ -16,12 +16,13 @@ from triolet.model.checkpoint.locate import Checkpoint
 from triolet.model.checkpoint.parameter_reader import ParameterReader
 from triolet.model.checkpoint.tensors import DummyTensors, StoredTensors, TensorSource
 from triolet.model.errors import LoadError, one_line
+from triolet.model.networks.network import Network
 from triolet.model.networks.shard import Shard
 from triolet.model.networks.transformer import Transformer
 from triolet.model.options import ModelOptions
 from triolet.model.parallel.collectives import TensorParallelGroup
 from triolet.model.parallel.membership import Membership
-from triolet.model.runtime import machine, selfcheck, sizing, warmup
+from triolet.model.runtime import machine, pools, selfcheck, sizing, warmup
 from triolet.model.runtime.backends import Backend, open_backend
 from triolet.model.runtime.executor import Executor
 from triolet.model.runtime.interface import Capacity, StepOutOfMemory
@@ -224,10 +225,10 @@ class Loader:
 
     def _runner(
         self,
-        model: Transformer,
+        model: Network,
         capacity: Capacity,
         kv_dtype: torch.dtype,
         replay: Replay,
     ) -> ModelRunner:
-        caches = model.new_caches(capacity.limits.num_blocks + 1, kv_dtype)  # and the null block
+        caches = pools.new_caches(model, capacity, kv_dtype)
         return ModelRunner(Executor(model, caches, capacity, evicts=replay == "exact"), replay)

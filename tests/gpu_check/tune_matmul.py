@@ -14,7 +14,7 @@ from tests.gpu_check.timings import DEVICE, DTYPE, HAS_GPU, kernels
 from triolet.kernels.gpu import cublas
 from triolet.kernels.gpu.matmul import matmul
 from triolet.kernels.gpu.matmul_tiles import default_tile
-from triolet.kernels.interface import Quantized, Routing
+from triolet.kernels.interface import Quantized, Routing, RoutingRule
 
 # Outputs, inputs, experts, and how many a row chooses.
 GATE_UP, DOWN, ATTENTION_OUT = (24576, 4096, 1, 1), (4096, 12288, 1, 1), (4096, 4096, 1, 1)
@@ -69,7 +69,7 @@ def routing_of(rows, experts, chosen):
         pairs=indices(rows * chosen),
         starts=indices(experts + 1),
     )
-    kernels().route(routing, random(rows, experts).float(), renormalise=True)
+    kernels().route(routing, random(rows, experts).float(), RoutingRule(renormalise=True))
     return routing
 
 

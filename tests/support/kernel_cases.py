@@ -19,10 +19,12 @@ from triolet.kernels.interface import (
     Norm,
     Quantized,
     Routing,
+    RoutingRule,
     SamplePlan,
     Samples,
 )
-from triolet.kernels.plain import PlainCache, PlainKernels
+from triolet.kernels.plain import PlainKernels
+from triolet.kernels.plain_attention import PlainCache
 from triolet.model.runtime.interface import bad_words
 
 PLAIN = PlainKernels(torch.device("cpu"), torch.float32)
@@ -102,7 +104,7 @@ def check_experts(kernels, form, rows, experts=6, chosen=2, hidden=40, inner=70)
         )
         up, down = poisoned(rows * chosen, inner), poisoned(rows * chosen, hidden)
         out = poisoned(rows, hidden)
-        backend.route(routing, scores, renormalise=bool(rows % 2))
+        backend.route(routing, scores, RoutingRule(renormalise=bool(rows % 2)))
         backend.expert_matmul(up, x, backend.pack_experts(ups), routing)
         backend.expert_matmul(down, middle, backend.pack_experts(downs), routing)
         backend.combine(out, down, routing)

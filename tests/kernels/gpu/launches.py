@@ -13,6 +13,7 @@ from triolet.kernels.interface import (
     Norm,
     Quantized,
     Routing,
+    RoutingRule,
     Samples,
 )
 
@@ -84,7 +85,7 @@ def run_experts(kernels, count, chosen, form, row_counts, hidden=2048, inner=153
         x, out = (
             empty(*size, dtype=kernels.dtype) for size in ((rows, hidden), (rows * chosen, inner))
         )
-        kernels.route(routing, empty(rows, count), renormalise=True)
+        kernels.route(routing, empty(rows, count), RoutingRule(renormalise=True))
         kernels.expert_matmul(out, x, experts, routing)
         kernels.combine(x, out, routing)
 

@@ -20,7 +20,7 @@ from tests.support.packed import FORMATS, save_packed
 from triolet.kernels.gpu import attention_tiles, backend, fp8, matmul_tiles, routing
 from triolet.kernels.gpu.card import Card, card_of
 from triolet.kernels.gpu.workspace import Workspace
-from triolet.kernels.interface import Attention, Routing
+from triolet.kernels.interface import Attention, Routing, RoutingRule
 from triolet.kernels.plain import round_to_fp8
 from triolet.model.quantization.formats import read_format
 from triolet.model.runtime import selfcheck
@@ -226,7 +226,7 @@ def routed(kernels, scores, chosen=3):
         pairs=indices([-1] * (rows * chosen)),
         starts=indices([-1] * (experts + 1)),
     )
-    kernels.route(out, scores, True)
+    kernels.route(out, scores, RoutingRule(renormalise=True))
     return out
 
 
