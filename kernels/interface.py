@@ -283,7 +283,7 @@ class Kernels(Protocol[MatrixT, CacheT]):
     ) -> MatrixT:
         """Likewise for `expert_matmul`: one matrix for each expert, all of one shape and form.
 
-        `biases` is `[experts, outputs]`.
+        `biases` is `[experts, outputs]`. Each use of one of `weights` may read it from disk.
         """
 
     def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> CacheT:

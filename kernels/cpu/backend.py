@@ -45,8 +45,10 @@ class CpuKernels:
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Panels:
         return pack([weight], bias, self._arena)
 
-    def pack_experts(self, weights: Sequence[Tensor | Quantized]) -> Panels:
-        return pack(weights, None, self._arena)
+    def pack_experts(
+        self, weights: Sequence[Tensor | Quantized], biases: Tensor | None = None
+    ) -> Panels:
+        return pack(weights, biases, self._arena)
 
     def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> paged.Cache:
         return paged.new_cache(blocks, attention, dtype)

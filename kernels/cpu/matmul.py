@@ -162,7 +162,7 @@ def _multiply(form: int) -> Task:
             return
         panel, tiles = index % panels, (rows + args[TALLEST] - 1) // args[TALLEST]
         weights, column = args[WEIGHTS] + (expert * panels + panel) * panel_bytes, panel * PANEL
-        bias = args[BIAS] + 4 * column
+        bias = args[BIAS] + 4 * (expert * panels * PANEL + column)
         # The tiles share the fetching of the next panel, so that memory is busy all the time.
         passes = tiles * (1 if (rows + tiles - 1) // tiles <= one_pass else 2)
         pace = (63 + passes) // passes

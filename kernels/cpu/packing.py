@@ -35,7 +35,7 @@ class Panels:
     groups: int
     group: int  # inputs in each, padding included
     data: Tensor  # bytes, [experts or 1, panels, bytes of a panel]
-    bias: Tensor  # float32, padded to whole panels
+    bias: Tensor  # float32 [experts or 1, outputs], padded to whole panels
     order: Tensor | None  # int32 [experts or 1, inputs]
 
 
@@ -52,17 +52,19 @@ def pack(weights: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Aren
     group_bytes = GROUP_BYTES.get(form) or HEADER_BYTES[form] + group * LINE_BYTES[form]
     shape = len(weights), ceil_div(outputs, PANEL), groups * group_bytes
     data = arena.take(torch.Size(shape).numel()).view(shape)
+    orders = []
     for weight, panels in zip(weights, data, strict=True):
+        orders.append(weight.order if isinstance(weight, Quantized) else None)
         for start in range(0, outputs, SLAB):
             parts = _group_parts(weight, slice(start, start + SLAB), form, group)
             as_bytes = [part.flatten(2).contiguous().view(torch.uint8) for part in parts]
             panels[start // PANEL : (start + SLAB) // PANEL] = torch.cat(as_bytes, dim=2).flatten(1)
-    bias = pad(torch.zeros(outputs) if bias is None else bias.float(), (0, -outputs % PANEL))
-    return Panels(form, outputs, inputs, groups, group, data, bias, _orders(weights, inputs))
+    biases = torch.zeros(len(weights), round_up(outputs, PANEL))
+    biases[:, :outputs] = 0 if bias is None else bias
+    return Panels(form, outputs, inputs, groups, group, data, biases, _orders(orders, inputs))
 
 
-def _orders(weights: Sequence[Tensor | Quantized], inputs: int) -> Tensor | None:
-    orders = [weight.order if isinstance(weight, Quantized) else None for weight in weights]
+def _orders(orders: list[Tensor | None], inputs: int) -> Tensor | None:
     if all(order is None for order in orders):
         return None
     return torch.stack([torch.arange(inputs) if order is None else order for order in orders]).int()

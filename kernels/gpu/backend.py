@@ -54,8 +54,10 @@ class TritonKernels:
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> DeviceMatrix:
         return pack([weight], bias, self.device, self.dtype)
 
-    def pack_experts(self, weights: Sequence[Tensor | Quantized]) -> DeviceMatrix:
-        return pack(weights, None, self.device, self.dtype)
+    def pack_experts(
+        self, weights: Sequence[Tensor | Quantized], biases: Tensor | None = None
+    ) -> DeviceMatrix:
+        return pack(weights, biases, self.device, self.dtype)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         if self.device.type != "cuda":

@@ -49,7 +49,7 @@ def matmul(
     _matmul[ceil_div(tiles, bands), ceil_div(outputs, tile.outputs) * splits, bands](
         out if partials is None else partials,
         *(x, x_scales, weights, matrix.scales, matrix.zeros, order),
-        matrix.bias if partials is None else None,
+        matrix.bias,
         *((None, None) if routing is None else (routing.starts, routing.pairs)),
         rows,
         OUT_WIDTH=out.stride(0) if partials is None else splits * outputs,
@@ -76,7 +76,7 @@ def matmul(
     )
     if partials is not None:
         _sum_splits[rows, ceil_div(outputs, SUM_TILE)](
-            *(out, partials, matrix.bias),
+            *(out, partials),
             OUT_WIDTH=out.stride(0),
             OUTPUTS=outputs,
             SPLITS=splits,
@@ -174,8 +174,9 @@ def _matmul(
         sums *= scale.to(tl.float32)
     if x_scales is not None:
         sums *= tl.load(x_scales + row // PAIRS_PER_X)[None, :]
-    if bias is not None:
-        sums += tl.load(bias + output).to(tl.float32)[:, None]
+    if bias is not None:  # it goes with the first split
+        added = tl.load(bias + expert * OUTPUTS + output).to(tl.float32)
+        sums += tl.where(split == 0, added, 0.0)[:, None]
     target = out + row.to(tl.int64)[None, :] * OUT_WIDTH + split * OUTPUTS + column[:, None]
     tl.store(target, sums, (line < end)[None, :] & (column < OUTPUTS)[:, None])
 
@@ -184,7 +185,6 @@ def _matmul(
 def _sum_splits(
     out: tl.tensor,
     partials: tl.tensor,
-    bias: tl.tensor,
     OUT_WIDTH: tl.constexpr,
     OUTPUTS: tl.constexpr,
     SPLITS: tl.constexpr,
@@ -195,6 +195,4 @@ def _sum_splits(
     total, inside = tl.zeros([TILE], tl.float32), column < OUTPUTS
     for split in tl.static_range(SPLITS):
         total += tl.load(partials + (row * SPLITS + split) * OUTPUTS + column, inside, 0.0)
-    if bias is not None:
-        total += tl.load(bias + column, inside, 0.0).to(tl.float32)
     tl.store(out + row * OUT_WIDTH + column, total, inside)

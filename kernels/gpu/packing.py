@@ -1,6 +1,7 @@
 """A matrix on the device. Quantized weights stay as codes, four bits two to a byte."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -13,6 +14,7 @@ from triolet.kernels.interface import Quantized
 WIDEST_TILE = 128  # codes are padded to whole tiles of inputs
 
 _FORM_OF = {torch.int8: "int8", torch.float8_e4m3fn: "fp8", torch.uint8: "int4"}
+_BY_EXPERT = ("data", "scales", "zeros", "order")
 
 
 @attrs.frozen(kw_only=True)
@@ -20,7 +22,7 @@ class DeviceMatrix:
     form: str
     inputs: int
     data: Tensor  # [experts or 1, outputs, elements or bytes of an output]
-    bias: Tensor | None = None
+    bias: Tensor | None = None  # [outputs], or [experts, outputs]
     group: int = 0
     scales: Tensor | None = None  # [experts or 1, groups, outputs]
     zeros: Tensor | None = None
@@ -34,34 +36,34 @@ def pack(
     device: torch.device,
     dtype: torch.dtype,
 ) -> DeviceMatrix:
-    bias = None if bias is None else bias.to(device, dtype, copy=True)
-    if floats := [weight.to(device, dtype) for weight in weights if isinstance(weight, Tensor)]:
-        return DeviceMatrix(form="float", inputs=floats[0].shape[1], data=_stack(floats), bias=bias)
-    parts = [weight for weight in weights if isinstance(weight, Quantized)]
-    form, inputs = _FORM_OF[parts[0].codes.dtype], parts[0].codes.shape[1]
+    parts = [_pack_one(weight, device, dtype) for weight in weights]
+    if any(part.order is not None for part in parts):
+        in_order = torch.arange(parts[0].inputs, dtype=torch.int32, device=device)
+        parts = [attrs.evolve(p, order=in_order) if p.order is None else p for p in parts]
+    stacked: dict[str, Any] = {
+        name: torch.stack([getattr(part, name) for part in parts]).contiguous()
+        for name in _BY_EXPERT
+        if getattr(parts[0], name) is not None
+    }
+    bias = None if bias is None else bias.to(device, dtype, copy=True).contiguous()
+    return attrs.evolve(parts[0], bias=bias, **stacked)
+
+
+def _pack_one(weight: Tensor | Quantized, device: torch.device, dtype: torch.dtype) -> DeviceMatrix:
+    """Its tensors have no axis for experts yet."""
+    if isinstance(weight, Tensor):
+        return DeviceMatrix(form="float", inputs=weight.shape[1], data=weight.to(device, dtype))
+    form, inputs = _FORM_OF[weight.codes.dtype], weight.codes.shape[1]
     padded = round_up(inputs, WIDEST_TILE)
-
-    def codes_of(part: Quantized) -> Tensor:
-        codes = pad(part.codes.to(device).view(torch.uint8), (0, padded - inputs))
-        if form == "int4":
-            return codes[:, 0::2] | codes[:, 1::2] << 4
-        return codes.view(torch.int8)
-
-    zeros = [part.zeros.to(device).T for part in parts if part.zeros is not None]
-    orders = [torch.arange(inputs).int() if part.order is None else part.order for part in parts]
-    is_ordered = any(part.order is not None for part in parts)
+    codes = pad(weight.codes.to(device).view(torch.uint8), (0, padded - inputs))
+    is_narrow = weight.codes.dtype == torch.uint8
     return DeviceMatrix(
         form=form,
         inputs=inputs,
-        data=_stack(list(map(codes_of, parts))),
-        bias=bias,
-        group=parts[0].group if parts[0].group < inputs else padded,
-        scales=_stack([part.scales.to(device).T for part in parts]),
-        zeros=_stack(zeros) if zeros else None,
-        order=_stack(orders).to(device) if is_ordered else None,
-        fp8_inputs=parts[0].fp8_inputs,
+        data=codes[:, 0::2] | codes[:, 1::2] << 4 if is_narrow else codes.view(torch.int8),
+        group=weight.group if weight.group < inputs else padded,
+        scales=weight.scales.to(device).T,
+        zeros=None if weight.zeros is None else weight.zeros.to(device).T,
+        order=None if weight.order is None else weight.order.to(device),
+        fp8_inputs=weight.fp8_inputs,
     )
-
-
-def _stack(tensors: list[Tensor]) -> Tensor:
-    return torch.stack(tensors).contiguous()

@@ -1,5 +1,7 @@
 """Reads part of one linear layer, however the checkpoint stores it."""
 
+from collections.abc import Sequence
+
 import attrs
 import torch
 from torch import Tensor
@@ -9,7 +11,7 @@ from triolet.kernels.interface import Quantized
 from triolet.model.checkpoint.tensors import FLOATS, TensorSource, unknown_tensor
 from triolet.model.errors import LoadError
 from triolet.model.quantization.formats import QuantizationFormat
-from triolet.model.quantization.regroup import regroup, suits_fp8_inputs
+from triolet.model.quantization.regroup import regroup, suits_fp8_inputs, take_outputs
 
 Weight = Tensor | Quantized
 
@@ -18,6 +20,7 @@ ACTIVATION_SCALES = r"\.((input|output|activation|[qkv]|kv)_(scale|zero_point))$
 
 _AWQ_NIBBLE_OF = [0, 4, 1, 5, 2, 6, 3, 7]  # for each of a word's eight outputs
 _ALL = slice(None)
+_INDICES = (torch.int32, torch.int64)
 
 
 @attrs.frozen
@@ -27,12 +30,13 @@ class WeightSlice:
     name: str
     outputs: int
     inputs: int
-    rows: range
+    rows: Sequence[int]  # in any order
     columns: range
 
 
-def cut(span: range) -> slice:
-    return slice(span.start, span.stop)
+def cut(span: Sequence[int]) -> slice:
+    """Of consecutive indices."""
+    return slice(span[0], span[-1] + 1) if span else slice(0)
 
 
 @attrs.frozen
@@ -47,12 +51,31 @@ class LinearReader:
     def bias(self, part: WeightSlice, expected: bool) -> Tensor | None:
         if not expected and not self._has(part, "bias"):
             return None
-        bias = self.source.read(f"{part.name}.bias", (part.outputs,), (cut(part.rows),))
+        bias = self.source.read(f"{part.name}.bias", (part.outputs,))[list(part.rows)]
         if not expected and bias.any():  # early GPTQ tools gave every layer one of zeros
             raise unknown_tensor(f"{part.name}.bias")
         return bias if expected else None
 
     def weight(self, part: WeightSlice) -> Weight:
+        if isinstance(part.rows, range) and part.rows.step == 1:
+            return self._consecutive(part)
+        span = range(min(part.rows), max(part.rows) + 1)
+        whole = self._consecutive(attrs.evolve(part, rows=span))
+        return take_outputs(whole, torch.tensor(part.rows) - span.start)
+
+    def share_an_order(self, parts: Sequence[WeightSlice]) -> bool:
+        """Whether they put the same inputs in each group, as is sure without act-order."""
+        for tensor in ("g_idx", "weight_g_idx"):
+            stored = [
+                self.source.read(f"{part.name}.{tensor}", (part.inputs,), dtypes=_INDICES)
+                for part in parts
+                if self._has(part, tensor)
+            ]
+            if stored and sum(torch.equal(stored[0], each) for each in stored) < len(parts):
+                return False
+        return True
+
+    def _consecutive(self, part: WeightSlice) -> Weight:
         name, shape = f"{part.name}.weight", (part.outputs, part.inputs)
         if (format := self.format) is not None:
             if self._has(part, "qweight") and format.method in ("awq", "gptq"):
@@ -74,12 +97,12 @@ class LinearReader:
         self,
         name: str,
         shape: tuple[int, int],
-        spans: tuple[range, range],
+        spans: tuple[Sequence[int], Sequence[int]],
         axis: int,
         bits: int = 4,
     ) -> Tensor:
         """Unsigned codes from int32 words, each of which holds a run along `axis`, lowest first."""
-        run, wanted = 32 // bits, spans[axis]
+        run, wanted = 32 // bits, cut(spans[axis])
         stored, where = list(shape), list(map(cut, spans))
         stored[axis] = ceil_div(shape[axis], run)
         where[axis] = slice(wanted.start // run, ceil_div(wanted.stop, run))
@@ -90,7 +113,7 @@ class LinearReader:
         codes = codes.view(len(spans[1 - axis]), -1, run)
         if self.format is not None and self.format.method == "awq":
             codes = codes[:, :, _AWQ_NIBBLE_OF]
-        return codes.flatten(1).narrow(1, wanted.start % run, len(wanted)).movedim(1, axis)
+        return codes.flatten(1).narrow(1, wanted.start % run, len(spans[axis])).movedim(1, axis)
 
     def _awq_or_gptq(self, part: WeightSlice, format: QuantizationFormat) -> Quantized:
         """Both store the transpose. AWQ packs along its outputs, and GPTQ along its inputs."""
@@ -137,7 +160,7 @@ class LinearReader:
         if not self._has(part, tensor):
             return torch.tensor(part.columns) // group
         name, where = f"{part.name}.{tensor}", (cut(part.columns),)
-        group_of = self.source.read(name, (part.inputs,), where, (torch.int32, torch.int64))
+        group_of = self.source.read(name, (part.inputs,), where, _INDICES)
         if group_of.min() < 0 or group_of.max() >= groups:
             raise LoadError(f"{name} names a group outside the layer's {groups}")
         return group_of.long()

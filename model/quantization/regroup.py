@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
 import torch
@@ -59,6 +60,18 @@ def suits_fp8_inputs(weight: Quantized) -> bool:
     return weight.codes.dtype == torch.float8_e4m3fn and weight.order is None and has_whole_runs
 
 
+def take_outputs(weight: Tensor | Quantized, rows: Tensor) -> Tensor | Quantized:
+    if isinstance(weight, Tensor):
+        return weight[rows]
+    return attrs.evolve(weight, **{name: each[rows] for name, each in _by_output(weight).items()})
+
+
+def _by_output(weight: Quantized) -> dict[str, Any]:
+    """The fields that have a row for each output."""
+    fields = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
+    return {name: each for name, each in fields.items() if each is not None}
+
+
 def alike(weights: Sequence[Tensor | Quantized]) -> bool:
     """Whether they have the same form, whatever their orders and numbers of outputs."""
     forms = {
@@ -82,10 +95,7 @@ def stack(weights: Sequence[Tensor | Quantized]) -> Tensor | Quantized | None:
     parts = [weight for weight in weights if isinstance(weight, Quantized)]
     if len({None if part.order is None else tuple(part.order.tolist()) for part in parts}) > 1:
         return None
-    zeros = [part.zeros for part in parts if part.zeros is not None]
+    fields = list(map(_by_output, parts))
     return attrs.evolve(
-        first,
-        codes=torch.cat([part.codes for part in parts]),
-        scales=torch.cat([part.scales for part in parts]),
-        zeros=torch.cat(zeros) if zeros else None,
+        first, **{name: torch.cat([each[name] for each in fields]) for name in fields[0]}
     )
