@@ -22,6 +22,9 @@ KV_CODES = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 """The types of a quantized KV cache, each with its largest code. Each token's key and value in each
 head has a float32 scale of its own: its largest magnitude over that code."""
 
+FP4_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
+"""Twice the values of E2M1, which are the codes of NVFP4 and MXFP4."""
+
 MatrixT = TypeVar("MatrixT")
 CacheT = TypeVar("CacheT")
 
@@ -36,14 +39,19 @@ class ClampedSwiglu:
 
 @attrs.frozen
 class Quantized:
-    """A matrix of `(codes - zeros) * scales`. Each `group` inputs of an output share a scale."""
+    """A matrix of `(codes - zeros) * scales`, or of `table[codes] * scales * output_scales`.
+
+    Each `group` inputs of an output share a scale.
+    """
 
     # [outputs, inputs], one code to an element: int8, float8_e4m3fn, or uint8 from 0 to 15 for
     # four bits, which a back end keeps two to a byte.
     codes: Tensor
-    scales: Tensor  # float16, bfloat16 or float32 [outputs, ceil(inputs / group)]
+    # [outputs, ceil(inputs / group)]: float16, bfloat16 or float32. With a table, also
+    # float8_e4m3fn or float8_e8m0fnu, whose least value, 2**-127, a back end may take for zero.
+    scales: Tensor
     group: int  # a multiple of 16, or at least the number of inputs
-    zeros: Tensor | None = None  # uint8, shaped like `scales`; with four-bit codes, and only those
+    zeros: Tensor | None = None  # uint8, shaped like `scales`; four-bit codes have it or a table
     # int32 [inputs]: column j of the codes multiplies x[order[j]]. Every index of x is there,
     # and may repeat, so x can be narrower than `inputs`.
     order: Tensor | None = None
@@ -53,6 +61,8 @@ class Quantized:
     # Whether x must be rounded as by `plain.round_to_fp8`; only for a card with FP8 tensor cores.
     # If so, the codes are float8, there is no `order`, and a group is a multiple of 128 or a row.
     fp8_inputs: bool = False
+    table: tuple[int, ...] | None = None  # each four-bit code's value, from -128 to 127
+    output_scales: Tensor | None = None  # float32 [outputs]; with a table, and only with one
 
 
 @attrs.frozen

@@ -34,8 +34,13 @@ class PlainMatrix:
 
 def dequantize(weight: Quantized) -> Tensor:
     groups = torch.arange(weight.codes.shape[1], device=weight.codes.device) // weight.group
-    codes = weight.codes.float() - (0 if weight.zeros is None else weight.zeros[:, groups])
-    values = codes * weight.scales[:, groups].float()
+    if weight.table is None:
+        codes = weight.codes.float() - (0 if weight.zeros is None else weight.zeros[:, groups])
+    else:
+        codes = torch.tensor(weight.table, device=groups.device).float()[weight.codes.int()]
+    values = codes * weight.scales.float()[:, groups]
+    if weight.output_scales is not None:
+        values *= weight.output_scales[:, None]
     if weight.order is None:
         return values
     unordered = values.new_zeros(len(values), int(weight.order.max()) + 1)

@@ -2,16 +2,17 @@
 
 A panel is a run of groups. A group is its header, then one line of 32 weights for each input.
 Plain floats are one group with no header. Scaled forms begin with 32 float32 scales, and four-bit
-codes go on with 32 float16 zero points.
+codes go on with 32 float16 zero points. table_codes.py describes the forms that have a table.
 """
 
 from typing import Any
 
-from llvmlite import ir
 from numba import types
 
-from triolet.kernels.cpu.native import I8, I16, I32, I64, primitive
+from triolet.arithmetic import ceil_div
+from triolet.kernels.cpu.native import I8, I32, I64, primitive
 from triolet.kernels.cpu.simd import LANES, emit_fma
+from triolet.kernels.cpu.table_codes import PREFACE_BYTES, TableGroup, load_table, scale_sums
 from triolet.kernels.cpu.target import TARGET
 from triolet.kernels.cpu.tiles import (
     BFLOAT16,
@@ -20,6 +21,7 @@ from triolet.kernels.cpu.tiles import (
     SCALED_FP8,
     SCALED_INT4,
     SCALED_INT8,
+    TABLE_FORMS,
     Lookahead,
     Tile,
     advanced,
@@ -28,8 +30,8 @@ from triolet.kernels.cpu.tiles import (
     loop,
 )
 
-LINE_BYTES = (128, 64, 64, 32, 32, 16)  # by form
-HEADER_BYTES = (0, 0, 0, 128, 128, 192)
+LINE_BYTES = (128, 64, 64, 32, 32, 16, 16, 16, 16)  # by form
+HEADER_BYTES = (0, 0, 0, 128, 128, 192, 32, 32, 128)
 FP8_GAIN = 256  # the scales make up for reading an e4m3 exponent with float16's bias
 
 
@@ -71,10 +73,7 @@ class _Group:
         if form == SCALED_INT8:
             return b.fmul(b.sitofp(tile.load(lines, I8, 1, start), tile.floats), self._scales[half])
         if form == SCALED_FP8:
-            wide = b.sext(tile.load(lines, I8, 1, start), ir.VectorType(I16, tile.width))
-            bits = b.and_(b.shl(wide, constant(wide, 7)), constant(wide, ~0x4000))
-            halves = b.bitcast(bits, ir.VectorType(ir.HalfType(), tile.width))
-            return b.fmul(b.fpext(halves, tile.floats), self._scales[half])
+            return b.fmul(tile.load_fp8(lines, start), self._scales[half])
         return tile.load_floats(form, lines, start)
 
 
@@ -89,13 +88,16 @@ def float_tile(literal_form: Any, *_: Any) -> Any:
         group_bytes = advanced(b, I64(header_bytes), chunks, LANES * line_bytes)
 
         lookahead = Lookahead(b, ahead, pace)
+        table = load_table(b, panel) if form in TABLE_FORMS else None
+        first = panel if table is None else b.add(panel, I64(PREFACE_BYTES))
 
         def emit_tile(tile: Tile) -> None:
-            tile.start(bias)
+            tile.start(bias if table is None else None)
             with loop(b, groups if header_bytes else 1) as index:
-                header = advanced(b, panel, index, group_bytes)
-                group = _Group(tile, form, header)
-                lookahead.lines_read(header_bytes // 64)
+                header = advanced(b, first, index, group_bytes)
+                given = tile, form, header
+                group = _Group(*given) if table is None else TableGroup(*given, table)
+                lookahead.lines_read(ceil_div(header_bytes, 64))
                 with loop(b, chunks) as chunk, loop(b, LANES // 4) as quarter:
                     inputs = tile.chunk_of(x, advanced(b, chunk, index, chunks))
                     depth = advanced(b, b.mul(quarter, I64(4)), chunk, LANES)
@@ -104,6 +106,8 @@ def float_tile(literal_form: Any, *_: Any) -> Any:
                     for line in range(4):
                         columns = [group.column(lines, line, half) for half in (0, 1)]
                         tile.accumulate(inputs, advanced(b, I64(line), quarter, 4), columns)
+            if table is not None:
+                scale_sums(tile, panel, bias)
             tile.finish(out, row_bytes)
 
         for_each_height(b, rows, TARGET.float_rows, emit_tile)

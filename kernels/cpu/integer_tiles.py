@@ -58,7 +58,7 @@ def _lanes(builder: Any, vector: Any, indices: range, other: Any = None) -> Any:
     return builder.shuffle_vector(vector, vector if other is None else other, mask)
 
 
-def _in_registers(b: Any, emit: Callable[..., Any], *vectors: Any) -> Any:
+def in_registers(b: Any, emit: Callable[..., Any], *vectors: Any) -> Any:
     """IR: `emit` on pieces of int32 vectors that each fit one of the target's integer registers."""
     lanes = vectors[0].type.count
     if lanes <= (
@@ -66,7 +66,7 @@ def _in_registers(b: Any, emit: Callable[..., Any], *vectors: Any) -> Any:
     ):
         return emit(*vectors)
     low, high = (
-        _in_registers(b, emit, *(_lanes(b, vector, half) for vector in vectors))
+        in_registers(b, emit, *(_lanes(b, vector, half) for vector in vectors))
         for half in (range(lanes // 2), range(lanes // 2, lanes))
     )
     return _lanes(b, low, range(lanes), high)
@@ -132,7 +132,7 @@ def _emit_group(tile: Tile, form: int, x: Any, group: Any) -> None:
             for row, pair in enumerate(sums):
                 codes = of_row(advanced(b, x, step, 4), row, 0, I32)
                 for own, column in zip(pair, columns, strict=True):
-                    added = _in_registers(b, partial(_dot, b, form), b.load(own), column, codes)
+                    added = in_registers(b, partial(_dot, b, form), b.load(own), column, codes)
                     b.store(added, own)
     for half in (0, 1):
         scales = tile.load_floats(FLOAT16, group, scales_at + half * 2 * LANES)
@@ -143,7 +143,7 @@ def _emit_group(tile: Tile, form: int, x: Any, group: Any) -> None:
                     tile.load(group, I8, 1, scales_at + 2 * PANEL + half * LANES), integers
                 )
                 if TARGET.has_only_pairs:
-                    pairs = partial(_in_registers, b, partial(_add_pairs, b))
+                    pairs = partial(in_registers, b, partial(_add_pairs, b))
                     exact = b.add(pairs(exact, constant(exact, 0x10001)), pairs(excess, zeros))
                 else:
                     exact = b.add(exact, b.mul(excess, zeros))

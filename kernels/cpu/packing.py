@@ -13,6 +13,7 @@ from triolet.kernels.cpu.float_tiles import FP8_GAIN, HEADER_BYTES, LINE_BYTES
 from triolet.kernels.cpu.integer_tiles import GROUP, GROUP_BYTES, INT8_OFFSET, run_of
 from triolet.kernels.cpu.memory import Arena
 from triolet.kernels.cpu.simd import LANES
+from triolet.kernels.cpu.table_codes import PREFACE_BYTES, TABLE_AT
 from triolet.kernels.cpu.tiles import PANEL
 from triolet.kernels.interface import Quantized
 
@@ -24,6 +25,7 @@ FORM_OF = {
     torch.float8_e4m3fn: tiles.SCALED_FP8,
     torch.uint8: tiles.SCALED_INT4,
 }
+_TABLE_FORM_OF = {torch.float8_e4m3fn: tiles.TABLE_E4M3, torch.float8_e8m0fnu: tiles.TABLE_E8M0}
 SLAB = 32 * PANEL  # outputs rearranged at a time, which bounds the temporary copies
 
 
@@ -48,20 +50,32 @@ def pack(weights: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Aren
         form, group = tiles.INT8 if form == tiles.SCALED_INT8 else tiles.INT4, GROUP
     elif isinstance(first, Quantized) and first.group < inputs:
         group = first.group
-    groups = ceil_div(inputs, group)
+    groups, preface = ceil_div(inputs, group), 0
+    if isinstance(first, Quantized) and first.table is not None:
+        form, preface = _TABLE_FORM_OF.get(first.scales.dtype, tiles.TABLE_FLOAT32), PREFACE_BYTES
     group_bytes = GROUP_BYTES.get(form) or HEADER_BYTES[form] + group * LINE_BYTES[form]
-    shape = len(weights), ceil_div(outputs, PANEL), groups * group_bytes
+    shape = len(weights), ceil_div(outputs, PANEL), preface + groups * group_bytes
     data = arena.take(torch.Size(shape).numel()).view(shape)
     orders = []
     for weight, panels in zip(weights, data, strict=True):
         orders.append(weight.order if isinstance(weight, Quantized) else None)
+        if isinstance(weight, Quantized) and preface:
+            _write_prefaces(panels, weight, form)
         for start in range(0, outputs, SLAB):
             parts = _group_parts(weight, slice(start, start + SLAB), form, group)
             as_bytes = [part.flatten(2).contiguous().view(torch.uint8) for part in parts]
-            panels[start // PANEL : (start + SLAB) // PANEL] = torch.cat(as_bytes, dim=2).flatten(1)
+            own = slice(start // PANEL, (start + SLAB) // PANEL)
+            panels[own, preface:] = torch.cat(as_bytes, dim=2).flatten(1)
     biases = torch.zeros(len(weights), round_up(outputs, PANEL))
     biases[:, :outputs] = 0 if bias is None else bias
     return Panels(form, outputs, inputs, groups, group, data, biases, _orders(orders, inputs))
+
+
+def _write_prefaces(panels: Tensor, weight: Quantized, form: int) -> None:
+    assert weight.output_scales is not None
+    scales = weight.output_scales * (FP8_GAIN if form == tiles.TABLE_E4M3 else 1)
+    panels[:, :TABLE_AT] = pad(scales, (0, -len(scales) % PANEL)).view(-1, PANEL).view(torch.uint8)
+    panels[:, TABLE_AT : TABLE_AT + 16] = torch.tensor(weight.table).char().view(torch.uint8)
 
 
 def _orders(orders: list[Tensor | None], inputs: int) -> Tensor | None:
@@ -85,14 +99,17 @@ def _group_parts(weight: Tensor | Quantized, rows: slice, form: int, group: int)
             lines = torch.stack([lines[..., :LANES], lines[..., LANES:]], dim=-1)
         return [lines]
     codes = _in_groups(weight.codes[rows].view(torch.uint8), group)
-    scales = _in_groups(weight.scales[rows], 1)
+    scales = weight.scales[rows]
+    scales = _in_groups(scales.view(torch.uint8) if scales.itemsize == 1 else scales, 1)
     if form in (tiles.SCALED_INT8, tiles.SCALED_FP8):
         return [scales.float() * (FP8_GAIN if form == tiles.SCALED_FP8 else 1), codes]
     runs = codes.unflatten(2, (-1, run_of(form))).transpose(3, 4)
-    if weight.zeros is None:
+    if form == tiles.INT8:
         return [runs + INT8_OFFSET, scales]
-    zeros = _in_groups(weight.zeros[rows], 1)
     nibbles = runs[..., :LANES, :] | runs[..., LANES:, :] << 4
+    if weight.zeros is None:
+        return [scales.float() if form == tiles.TABLE_FLOAT32 else scales, nibbles]
+    zeros = _in_groups(weight.zeros[rows], 1)
     return (
         [nibbles, scales, zeros] if form == tiles.INT4 else [scales.float(), zeros.half(), nibbles]
     )

@@ -15,14 +15,16 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from triolet.kernels.cpu.native import F32, I64, at, emit_prefetch
+from triolet.kernels.cpu.native import F32, I8, I16, I64, at, emit_prefetch
 from triolet.kernels.cpu.simd import LANES, emit_fma, spread
 from triolet.kernels.cpu.target import TARGET
 
 PANEL = 2 * LANES
 
 # How a panel is stored. The last two are multiplied as integers, and the rest as floats.
-FLOAT32, FLOAT16, BFLOAT16, SCALED_INT8, SCALED_FP8, SCALED_INT4, INT8, INT4 = range(8)
+FLOAT32, FLOAT16, BFLOAT16, SCALED_INT8, SCALED_FP8, SCALED_INT4 = range(6)
+TABLE_E4M3, TABLE_E8M0, TABLE_FLOAT32 = TABLE_FORMS = range(6, 9)  # by the type of their scales
+INT8, INT4 = range(9, 11)
 ELEMENT_BYTES = (4, 2, 2)
 
 
@@ -46,6 +48,13 @@ class Tile:
         if form == FLOAT32:
             return self.load(address, F32, 4, offset)
         return self.builder.fpext(self.load(address, ir.HalfType(), 2, offset), self.floats)
+
+    def load_fp8(self, address: Any, offset: int) -> Any:
+        """E4M3, read with float16's exponent bias, which leaves it 256 times too small."""
+        b = self.builder
+        wide = b.sext(self.load(address, I8, 1, offset), ir.VectorType(I16, self.width))
+        bits = b.and_(b.shl(wide, constant(wide, 7)), constant(wide, ~0x4000))
+        return b.fpext(b.bitcast(bits, ir.VectorType(ir.HalfType(), self.width)), self.floats)
 
     def start(self, bias: Any = None) -> None:
         for half in range(2):

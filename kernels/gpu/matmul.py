@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triolet.arithmetic import ceil_div
-from triolet.kernels.gpu.dequantize import load_codes, scale_places, to_weights
+from triolet.kernels.gpu.dequantize import load_codes, scale_places, to_weights, widen_scales
 from triolet.kernels.gpu.fp8 import round_rows
 from triolet.kernels.gpu.matmul_tiles import MatmulTile
 from triolet.kernels.gpu.packing import DeviceMatrix
@@ -48,7 +48,7 @@ def matmul(
     bands = ceil_div(tiles, BAND)
     _matmul[ceil_div(tiles, bands), ceil_div(outputs, tile.outputs) * splits, bands](
         out if partials is None else partials,
-        *(x, x_scales, weights, matrix.scales, matrix.zeros, order),
+        *(x, x_scales, weights, matrix.scales, matrix.zeros, matrix.output_scales, order),
         matrix.bias,
         *((None, None) if routing is None else (routing.starts, routing.pairs)),
         rows,
@@ -61,6 +61,7 @@ def matmul(
         INPUTS=matrix.inputs,
         STORED=stored,
         FORM=matrix.form,
+        TABLE=matrix.table,
         GROUPS=0 if matrix.scales is None else matrix.scales.shape[1],
         GROUP=matrix.group,
         RUN=math.gcd(matrix.group, tile.inputs),
@@ -93,6 +94,7 @@ def _matmul(
     weights: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    output_scales: tl.tensor,
     order: tl.tensor,
     bias: tl.tensor,
     starts: tl.tensor,
@@ -107,6 +109,7 @@ def _matmul(
     INPUTS: tl.constexpr,
     STORED: tl.constexpr,
     FORM: tl.constexpr,
+    TABLE: tl.constexpr,
     GROUPS: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
@@ -164,14 +167,16 @@ def _matmul(
             if FORM == "float":
                 weight = tl.load(lines + depth, depth < INPUTS, 0.0)
             else:
-                codes = load_codes(lines, start, FORM, TILE_K)
+                codes = load_codes(lines, start, FORM, TABLE, TILE_K)
                 weight = to_weights(codes, scale, zero, FORM, RUN, GROUPS > 1).to(inputs.dtype)
             sums = tl.dot(weight, tl.trans(inputs), sums, input_precision="ieee")
         if GROUPS > 1:
             scale, zero = next_scale, next_zero
 
     if GROUPS == 1:
-        sums *= scale.to(tl.float32)
+        sums *= widen_scales(scale)
+    if output_scales is not None:
+        sums *= tl.load(output_scales + expert * OUTPUTS + output)[:, None]
     if x_scales is not None:
         sums *= tl.load(x_scales + row // PAIRS_PER_X)[None, :]
     if bias is not None:  # it goes with the first split

@@ -1,5 +1,6 @@
 """A matrix on the device. Quantized weights stay as codes, four bits two to a byte."""
 
+import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,12 +10,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from triolet.arithmetic import round_up
-from triolet.kernels.interface import Quantized
+from triolet.kernels.interface import FP4_TABLE, Quantized
 
 WIDEST_TILE = 128  # codes are padded to whole tiles of inputs
 
 _FORM_OF = {torch.int8: "int8", torch.float8_e4m3fn: "fp8", torch.uint8: "int4"}
-_BY_EXPERT = ("data", "scales", "zeros", "order")
+_BY_EXPERT = ("data", "scales", "zeros", "order", "output_scales")
+# Older cards have neither type, so a kernel tells them apart by the integers that stand for them.
+_SCALES_AS = {torch.float8_e4m3fn: torch.int8, torch.float8_e8m0fnu: torch.uint8}
 
 
 @attrs.frozen(kw_only=True)
@@ -28,6 +31,8 @@ class DeviceMatrix:
     zeros: Tensor | None = None
     order: Tensor | None = None  # [experts or 1, inputs]
     fp8_inputs: bool = False
+    table: tuple[int, ...] | None = None  # for the form "table": four int32, of four values each
+    output_scales: Tensor | None = None  # [experts or 1, outputs]
 
 
 def pack(
@@ -54,7 +59,12 @@ def _pack_one(weight: Tensor | Quantized, device: torch.device, dtype: torch.dty
     if isinstance(weight, Tensor):
         return DeviceMatrix(form="float", inputs=weight.shape[1], data=weight.to(device, dtype))
     form, inputs = _FORM_OF[weight.codes.dtype], weight.codes.shape[1]
-    padded = round_up(inputs, WIDEST_TILE)
+    padded, table = round_up(inputs, WIDEST_TILE), None
+    if weight.table == FP4_TABLE:
+        form = "fp4"
+    elif weight.table is not None:
+        form, table = "table", struct.unpack("<4i", struct.pack("16b", *weight.table))
+    scales = weight.scales.view(_SCALES_AS.get(weight.scales.dtype, weight.scales.dtype))
     codes = pad(weight.codes.to(device).view(torch.uint8), (0, padded - inputs))
     is_narrow = weight.codes.dtype == torch.uint8
     return DeviceMatrix(
@@ -62,8 +72,10 @@ def _pack_one(weight: Tensor | Quantized, device: torch.device, dtype: torch.dty
         inputs=inputs,
         data=codes[:, 0::2] | codes[:, 1::2] << 4 if is_narrow else codes.view(torch.int8),
         group=weight.group if weight.group < inputs else padded,
-        scales=weight.scales.to(device).T,
+        scales=scales.to(device).T,
         zeros=None if weight.zeros is None else weight.zeros.to(device).T,
         order=None if weight.order is None else weight.order.to(device),
         fp8_inputs=weight.fp8_inputs,
+        table=table,
+        output_scales=None if weight.output_scales is None else weight.output_scales.to(device),
     )
