@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from triolet.arithmetic import ceil_div
-from triolet.kernels.interface import Quantized
-from triolet.model.checkpoint.tensors import FLOATS, TensorSource, unknown_tensor
+from triolet.kernels.interface import FP4_TABLE, Quantized
+from triolet.model.checkpoint.tensors import FLOATS, Shape, TensorSource, unknown_tensor
 from triolet.model.errors import LoadError
 from triolet.model.quantization.formats import QuantizationFormat
 from triolet.model.quantization.regroup import regroup, suits_fp8_inputs, take_outputs
@@ -16,10 +16,15 @@ from triolet.model.quantization.regroup import regroup, suits_fp8_inputs, take_o
 Weight = Tensor | Quantized
 
 # Scales for rounding activations and KV. Where inputs are rounded, each row finds its own.
-ACTIVATION_SCALES = r"\.((input|output|activation|[qkv]|kv)_(scale|zero_point))$"
+ACTIVATION_SCALES = (
+    r"(\.|_proj_)(input|input_global|output|activation|[qkv]|kv)_(scale|zero_point)$"
+    r"|_proj\.[kv]_bias$"
+)
 
 _AWQ_NIBBLE_OF = [0, 4, 1, 5, 2, 6, 3, 7]  # for each of a word's eight outputs
 _ALL = slice(None)
+_MX_GROUP = 32
+_EXPONENTS = (torch.uint8, torch.float8_e8m0fnu)  # two ways to store scales that are powers of two
 _INDICES = (torch.int32, torch.int64)
 
 
@@ -80,6 +85,8 @@ class LinearReader:
         if (format := self.format) is not None:
             if self._has(part, "qweight") and format.method in ("awq", "gptq"):
                 return self._awq_or_gptq(part, format)
+            if format.has_fp4 and (weight := self._fp4(part, format)) is not None:
+                return weight
             if self._has(part, "weight_packed"):
                 return self._packed(part, format)
             if self._has(part, "weight_scale") or self._has(part, "weight_scale_inv"):
@@ -134,16 +141,55 @@ class LinearReader:
         codes = self._codes(name, shape, (part.rows, part.columns), 1, bits)
         return self._scaled(part, format, codes if bits == 4 else (codes ^ 128).view(torch.int8))
 
+    def _fp4(self, part: WeightSlice, format: QuantizationFormat) -> Quantized | None:
+        """NVFP4 or MXFP4, if the layer is either. A byte holds two inputs, the low half first."""
+        rows, columns = cut(part.rows), part.columns
+        if self._has(part, "blocks"):
+            name, run = f"{part.name}.scales", _MX_GROUP
+            shape = part.outputs, ceil_div(part.inputs, run), run // 2
+            stored: tuple[str, Shape] = f"{part.name}.blocks", shape
+        else:
+            name, run = f"{part.name}.weight_scale", 2
+            tensor = "weight_packed" if self._has(part, "weight_packed") else "weight"
+            stored = f"{part.name}.{tensor}", (part.outputs, part.inputs // run)
+            if self.source.shape_of(stored[0]) != stored[1]:
+                return None
+        where = rows, slice(columns.start // run, ceil_div(columns.stop, run))
+        pairs = self.source.read(*stored, where, (torch.uint8,))
+        codes = torch.stack([pairs & 15, pairs >> 4], dim=-1).flatten(1)
+        is_mx = self.source.shape_of(name) == (part.outputs, part.inputs / _MX_GROUP)
+        group, types = (_MX_GROUP, _EXPONENTS) if is_mx else (16, (torch.float8_e4m3fn,))
+        scales = self.source.read(
+            name, (part.outputs, ceil_div(part.inputs, group)), (rows,), types
+        )
+        weight = regroup(
+            codes.narrow(1, columns.start % run, len(columns)),
+            scales.view(types[-1]),
+            None,
+            torch.tensor(columns) // group,
+        )
+        factor = 1.0 if is_mx else self._global_scale(part, format)
+        halved = torch.full((len(part.rows),), factor / 2)  # the table's values are doubled
+        return attrs.evolve(weight, table=FP4_TABLE, output_scales=halved)
+
+    def _global_scale(self, part: WeightSlice, format: QuantizationFormat) -> float:
+        """ModelOpt stores what multiplies the weights, and compressed-tensors what divides them."""
+        divides = format.method == "compressed-tensors"
+        name = f"{part.name}.{'weight_global_scale' if divides else 'weight_scale_2'}"
+        stored = self.source.read(name, (1,) if self.source.shape_of(name) else ()).float()
+        return float(1 / stored if divides else stored)
+
     def _scaled(self, part: WeightSlice, format: QuantizationFormat, codes: Tensor) -> Quantized:
         """There is a scale for the whole layer, or for each output, group or block."""
         suffix = "weight_scale_inv" if self._has(part, "weight_scale_inv") else "weight_scale"
         name = f"{part.name}.{suffix}"
         stored = self.source.shape_of(name) or ()
-        bands, groups = (*stored, 1, 1)[:2]
+        # ModelOpt gives the scales of blocks the shape [bands, 1, groups, 1].
+        bands, groups = stored[::2] if len(stored) == 4 else (*stored, 1, 1)[:2]
         band = _size_of(name, part.outputs, bands, format.block_outputs)
         group = _size_of(name, part.inputs, groups, format.group)
-        scales = self.source.read(name, stored, dtypes=(*FLOATS, torch.float8_e8m0fnu))
-        scales = scales if scales.dtype in FLOATS else scales.float()
+        scales = self.source.read(name, stored, dtypes=(*FLOATS, *_EXPONENTS))
+        scales = scales if scales.dtype in FLOATS else scales.view(torch.float8_e8m0fnu).float()
         scales = scales.reshape(bands, groups)[torch.tensor(part.rows) // band]
         zeros = None
         if codes.dtype == torch.uint8:

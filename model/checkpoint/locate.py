@@ -7,7 +7,7 @@ import attrs
 from huggingface_hub import errors, snapshot_download
 from tqdm import tqdm
 
-from triolet.model.checkpoint.json_files import read_json
+from triolet.model.checkpoint.config import read_config
 from triolet.model.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, shard_names
 from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.architecture import Architecture
@@ -44,7 +44,7 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
             raise LoadError(f"{name} is not a folder")
         folder = _download(name, options.revision, _SMALL_FILES, _NoBar)
     # Before the weights, so that nobody downloads a model only to have it refused.
-    architecture = describe(read_json(folder / "config.json"))
+    architecture = describe(read_config(folder))
     check_ranks(architecture, options.tensor_parallel_size)
     has_tokenizer = any((folder / file).exists() for file in _TOKENIZER_FILES)
     if options.load_format != "dummy":

@@ -17,6 +17,7 @@ from triolet.model.errors import LoadError, one_line
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+GPTQ_FILE = "quantize_config.json"
 
 FLOATS = (torch.bfloat16, torch.float16, torch.float32)
 _TYPES = {
@@ -26,6 +27,7 @@ _TYPES = {
     "F8_E4M3": torch.float8_e4m3fn,
     "F8_E8M0": torch.float8_e8m0fnu,
     "I8": torch.int8,
+    "U8": torch.uint8,
     "I32": torch.int32,
     "I64": torch.int64,
 }
@@ -64,6 +66,29 @@ def shard_names(folder: Path) -> list[str]:
     return names
 
 
+def weight_files(folder: Path) -> list[str]:
+    """The files that hold the tensors. They need not be there yet."""
+    if (folder / SINGLE_FILE).exists():  # as for transformers: an index beside it is stale
+        return [SINGLE_FILE]
+    if (folder / INDEX_FILE).exists():
+        return shard_names(folder)
+    if (folder / GPTQ_FILE).exists():  # AutoGPTQ named the file itself
+        given = read_json(folder / GPTQ_FILE)
+        usual = f"gptq_model-{given.get('bits')}bit-{given.get('group_size')}g"
+        return [Path(f"{given.get('model_file_base_name') or usual}.safetensors").name]
+    return [SINGLE_FILE]
+
+
+def tensor_names(folder: Path) -> list[str] | None:
+    """None if only a download would tell."""
+    files = weight_files(folder)
+    if all((folder / file).exists() for file in files):
+        return sorted(StoredTensors(folder).unread)
+    if (folder / INDEX_FILE).exists():
+        return list(read_json(folder / INDEX_FILE)["weight_map"])
+    return None
+
+
 @attrs.frozen
 class _Entry:
     path: Path
@@ -87,11 +112,8 @@ class StoredTensors:
     """The tensors in a folder's safetensors files."""
 
     def __init__(self, folder: Path) -> None:
-        if (folder / SINGLE_FILE).exists():  # as for transformers: an index beside it is stale
-            files = [SINGLE_FILE]
-        elif (folder / INDEX_FILE).exists():
-            files = shard_names(folder)
-        else:
+        files = weight_files(folder)
+        if not any((folder / file).exists() for file in (*files, INDEX_FILE)):
             raise LoadError(f"{folder} has no {SINGLE_FILE}; Triolet does not unpickle .bin files")
         self._entries: dict[str, _Entry] = {}
         for path in (folder / name for name in files):

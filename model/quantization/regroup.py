@@ -69,18 +69,20 @@ def take_outputs(weight: Tensor | Quantized, rows: Tensor) -> Tensor | Quantized
 def _by_output(weight: Quantized) -> dict[str, Any]:
     """The fields that have a row for each output."""
     fields = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
+    fields["output_scales"] = weight.output_scales
     return {name: each for name, each in fields.items() if each is not None}
 
 
 def alike(weights: Sequence[Tensor | Quantized]) -> bool:
     """Whether they have the same form, whatever their orders and numbers of outputs."""
-    forms = {
-        (w.codes.dtype, w.codes.shape[1], w.group, w.fp8_inputs)
-        if isinstance(w, Quantized)
-        else w.dtype
-        for w in weights
-    }
-    return len(forms) == 1
+    return len(set(map(_form_of, weights))) == 1
+
+
+def _form_of(weight: Tensor | Quantized) -> object:
+    if isinstance(weight, Tensor):
+        return weight.dtype
+    table = weight.table and (weight.table, weight.scales.dtype)
+    return weight.codes.dtype, weight.codes.shape[1], weight.group, weight.fp8_inputs, table
 
 
 def stack(weights: Sequence[Tensor | Quantized]) -> Tensor | Quantized | None:

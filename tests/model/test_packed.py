@@ -39,12 +39,14 @@ async def test_a_format_on_the_cpu_kernels(format, tmp_path):
     await assert_same_bits(folder, seed=1)
 
 
-@pytest.mark.parametrize("format", ["awq", "gptq-v2-own-orders", "fp8-blocks", "w8"])
+@pytest.mark.parametrize(
+    "format", ["awq", "gptq-v2-own-orders", "fp8-blocks", "w8", "modelopt-mixed"]
+)
 async def test_a_format_on_the_triton_kernels(format, tmp_path, quick_start):
     await assert_matches(save_tiny(tmp_path / "model"), format, (9,), 2, **INTERPRETER)
 
 
-@pytest.mark.parametrize("format", ["awq", "gptq-v2-own-orders", "fp8-blocks"])
+@pytest.mark.parametrize("format", ["awq", "gptq-v2-own-orders", "fp8-blocks", "mxfp4"])
 @pytest.mark.parametrize("family", ["mixtral", "phi3"])
 async def test_experts_and_fused_layers(family, format, tmp_path):
     await assert_matches(save_family(tmp_path / "model", family), format)

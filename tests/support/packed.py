@@ -46,9 +46,9 @@ def gptq(*, shuffle, offset=1, group=32):
     return pack
 
 
-def fp8_blocks(weight):
-    scales = (0.5 + torch.rand(-(-len(weight) // 48), -(-weight.shape[1] // 48))) / 200
-    steps = scales.repeat_interleave(48, 0).repeat_interleave(48, 1)[
+def fp8_blocks(weight, size=48):
+    scales = (0.5 + torch.rand(-(-len(weight) // size), -(-weight.shape[1] // size))) / 200
+    steps = scales.repeat_interleave(size, 0).repeat_interleave(size, 1)[
         : len(weight), : weight.shape[1]
     ]
     codes = (weight / steps).to(torch.float8_e4m3fn)
@@ -62,19 +62,55 @@ def fp8_whole(weight):
     return stored, codes.float() * scale
 
 
+FP4_SIZES = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+
+
+def modelopt_nvfp4(weight):
+    whole = weight.abs().max() / (6 * 448)
+    groups = weight.unflatten(1, (-1, 16))
+    scales = (groups.abs().amax(2) / 6 / whole).to(torch.float8_e4m3fn)
+    steps = (scales.float() * whole).repeat_interleave(16, 1)
+    sizes = ((weight.abs() / steps)[..., None] - FP4_SIZES).abs().argmin(2)
+    codes = (sizes + 8 * (weight < 0)).byte()
+    stored = {"weight": codes[:, 0::2] + 16 * codes[:, 1::2], "weight_scale": scales}
+    stored |= {"weight_scale_2": whole, "input_scale": torch.tensor(0.1)}
+    return stored, FP4_SIZES[sizes] * weight.sign() * steps
+
+
+def modelopt_fp8_blocks(weight):
+    stored, meant = fp8_blocks(weight, 128)
+    scales = stored.pop("weight_scale_inv")
+    return stored | {"weight_scale": scales[:, None, :, None]}, meant
+
+
+def modelopt_mixed(weight):
+    """Even layers that are multiplied as one differ, and some are excluded."""
+    choice = int(torch.randint(3, ()))
+    if choice == 2:
+        return {"weight": weight.bfloat16()}, weight
+    stored, meant = (modelopt_nvfp4, fp8_whole)[choice](weight)
+    return stored | {"k_scale": torch.tensor(0.1)}, meant
+
+
 def compressed(layout, **weights):
     def pack(weight):
         from compressed_tensors.compressors import BaseCompressor
         from compressed_tensors.quantization import QuantizationScheme
-        from compressed_tensors.quantization.utils import calculate_qparams
+        from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
         scheme = QuantizationScheme(targets=["Linear"], weights=weights)
         groups = weight.unflatten(1, (-1, weights.get("group_size", weight.shape[1])))
-        scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), scheme.weights)
+        whole = generate_gparam(weight.min(), weight.max()) if "nvfp4" in layout else None
+        scale, zero = calculate_qparams(groups.amin(2), groups.amax(2), scheme.weights, whole)
         compressor = BaseCompressor.get_value_from_registry(layout)
         given = {"weight": weight, "weight_scale": scale, "weight_zero_point": zero}
+        given |= {} if whole is None else {"weight_global_scale": whole}
         stored = compressor.compress(given, scheme)
-        return stored, compressor.decompress(stored, scheme)["weight"]
+        if whole is None:
+            return stored, compressor.decompress(stored, scheme)["weight"].float()
+        # It rounds to bfloat16, which changes nothing until the global scale is applied.
+        unscaled = stored | {"weight_global_scale": torch.ones(1)}
+        return stored, compressor.decompress(unscaled, scheme)["weight"].float() / whole
 
     schemes = {"group_0": {"targets": ["Linear"], "weights": weights}}
     return {"quant_method": "compressed-tensors", "format": layout, "config_groups": schemes}, pack
@@ -82,6 +118,12 @@ def compressed(layout, **weights):
 
 GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": 32}
 GROUPED = {"strategy": "group", "group_size": 32}
+MX = GROUPED | {"type": "float", "scale_dtype": "torch.uint8"}
+MIXED = {
+    "quant_algo": "MIXED_PRECISION",
+    "quantized_layers": {"a": {"quant_algo": "FP8"}, "b": {"quant_algo": "W4A16_NVFP4"}},
+    "exclude_modules": ["lm_head", "model.layers.0.self_attn*"],
+}
 FORMATS = {
     "awq": ({"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}, awq),
     "gptq": (GPTQ, gptq(shuffle=None)),
@@ -95,6 +137,15 @@ FORMATS = {
     "w8-packed": compressed("pack-quantized", num_bits=8, strategy="channel"),
     "w8": compressed("int-quantized", num_bits=8, strategy="channel"),
     "w8-float": compressed("float-quantized", num_bits=8, type="float", strategy="channel"),
+    "nvfp4": compressed(
+        "nvfp4-pack-quantized", num_bits=4, type="float", strategy="tensor_group", group_size=16
+    ),
+    "mxfp4": compressed("mxfp4-pack-quantized", num_bits=4, **MX),
+    "mxfp8": compressed("mxfp8-quantized", num_bits=8, **MX),
+    "modelopt-nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, modelopt_nvfp4),
+    "modelopt-fp8": ({"quant_algo": "FP8", "kv_cache_scheme": "FP8"}, fp8_whole),
+    "modelopt-fp8-blocks": ({"quant_algo": "fp8_pb_wo"}, modelopt_fp8_blocks),
+    "modelopt-mixed": (MIXED, modelopt_mixed),
 }
 
 
