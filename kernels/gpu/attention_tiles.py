@@ -23,12 +23,20 @@ class AttentionTiles:
     tall: AttentionTile
 
 
-def depth_of(attention: Attention) -> int:
-    return max(16, int(triton.next_power_of_2(attention.head_size)))
+def depth_of(size: int) -> int:
+    return max(16, int(triton.next_power_of_2(size)))
+
+
+def group_of(attention: Attention, lines: int) -> int:
+    """The most query heads that fit so many lines, and are an equal part of one KV head's."""
+    sharing = attention.heads // attention.kv_heads
+    return next(count for count in range(min(sharing, lines), 0, -1) if sharing % count == 0)
 
 
 def default_tiles(card: Card, attention: Attention, itemsize: int, fixed: bool) -> AttentionTiles:
-    depth = depth_of(attention)
+    depth = depth_of(attention.value_size)
+    if depth > 256:
+        return _deepest_tiles(card, attention, itemsize)
     key_bytes = depth * itemsize
     lines = max(16, triton.next_power_of_2(attention.heads // attention.kv_heads))
     is_deep, is_roomy = key_bytes > 256, card.shared_bytes > 2**17
@@ -51,3 +59,21 @@ def default_tiles(card: Card, attention: Attention, itemsize: int, fixed: bool) 
         fewest_keys=512,
     )
     return AttentionTiles(short, tall)
+
+
+def _deepest_tiles(card: Card, attention: Attention, itemsize: int) -> AttentionTiles:
+    """For values of 512, where a tile's sums alone take half of the registers."""
+    is_wide = itemsize > 2
+    few = AttentionTile(
+        lines=16,
+        keys=32 if card.shared_bytes > 2**17 and not is_wide else 16,
+        warps=8,
+        stages=1 if is_wide else 3,
+        waves=1,
+        fewest_keys=128,
+    )
+    if is_wide or not card.is_hopper:
+        return AttentionTiles(few, attrs.evolve(few, fewest_keys=512))
+    many = attrs.evolve(few, lines=64, stages=3 if attention.latent else 2)
+    short = many if attention.heads > 16 * attention.kv_heads else few
+    return AttentionTiles(short, attrs.evolve(many, fewest_keys=512))

@@ -7,10 +7,11 @@ import torch
 import triton
 from torch import Tensor
 
-from triolet.kernels.gpu import cublas, rowwise, sampling
+from triolet.kernels.gpu import cublas, delta_rule, elementwise, kv_store, rowwise, sampling
 from triolet.kernels.gpu.attention import PagedAttention
 from triolet.kernels.gpu.attention_tiles import default_tiles
 from triolet.kernels.gpu.card import Card, card_of
+from triolet.kernels.gpu.convolution import convolve
 from triolet.kernels.gpu.matmul import matmul
 from triolet.kernels.gpu.matmul_tiles import MOST_FUSED_ROWS, default_tile
 from triolet.kernels.gpu.packing import DeviceMatrix, pack
@@ -20,6 +21,8 @@ from triolet.kernels.interface import (
     Activation,
     Attention,
     BatchLayout,
+    ClampedSwiglu,
+    DeltaRule,
     Norm,
     Quantized,
     Routing,
@@ -101,11 +104,17 @@ class TritonKernels:
         tile = default_tile(self.card, matrix, len(out), x.itemsize, self._deterministic)
         matmul(out, x, matrix, routing, tile, self.workspace)
 
-    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
-        rowwise.activate(out, x, activation)
+    def activate(self, out: Tensor, x: Tensor, activation: Activation | ClampedSwiglu) -> None:
+        elementwise.activate(out, x, activation)
+
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        elementwise.gate(out, x, gates, activation)
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None, scale: float = 1.0) -> None:
+        elementwise.add(out, x, y, scale)
 
     def route(self, out: Routing, scores: Tensor, rule: RoutingRule) -> None:
-        route(out, scores, rule.renormalise)
+        route(out, scores, rule)
 
     def expert_matmul(
         self, out: Tensor, x: Tensor, experts: DeviceMatrix, routing: Routing
@@ -118,7 +127,12 @@ class TritonKernels:
     def rotate_and_store(
         self, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
     ) -> None:
-        rowwise.rotate_and_store(qkv, attention, layout, cache)
+        kv_store.rotate_and_store(qkv, attention, layout, cache)
+
+    def store_latents(
+        self, x: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
+    ) -> None:
+        kv_store.store_latents(x, attention, layout, cache)
 
     def attend(
         self, out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
@@ -126,6 +140,23 @@ class TritonKernels:
         tiles = default_tiles(self.card, attention, qkv.itemsize, self._deterministic)
         attend = PagedAttention(self.card, self.workspace, tiles, self._deterministic)
         attend(out, qkv, attention, layout, cache)
+
+    def convolve(
+        self, out: Tensor, x: Tensor, taps: Tensor, layout: BatchLayout, states: Tensor
+    ) -> None:
+        convolve(out, x, taps, layout, states)
+
+    def delta_rule(
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        gates: Tensor,
+        rule: DeltaRule,
+        layout: BatchLayout,
+        states: Tensor,
+    ) -> None:
+        tile = delta_rule.default_tile(self.card, qkv.itemsize, self._deterministic)
+        delta_rule.delta_rule(out, qkv, gates, rule, layout, states, tile, self.workspace)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         rowwise.soft_cap(logits, cap)

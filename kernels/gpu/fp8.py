@@ -51,13 +51,19 @@ def _round_rows(
     inverse = ((261 - largest) << 23).to(tl.float32, bitcast=True)
     tl.store(scales + row, tl.where(largest == 255, float("nan"), scale))
 
-    # By hand, since the interpreter's conversion rounds wrongly and could not check a card's.
     for start in range(0, PADDED, TILE):
         value = tl.load(x + row * X_WIDTH + start + offset, start + offset < WIDTH, 0.0)
-        size = tl.abs(value.to(tl.float32) * inverse)
-        exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 121)  # subnormal below 2**-6
-        # Adding a number whose last place is one step rounds to steps, with ties to even.
-        large = (exponent + 20) << 23
-        steps = (size + large.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - large
-        code = ((exponent - 121) << 3) + steps + tl.where(value < 0, 128, 0)
+        code = e4m3_code(value.to(tl.float32) * inverse)
         tl.store(codes + row * PADDED + start + offset, code.to(tl.uint8), start + offset < PADDED)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def e4m3_code(value: tl.tensor) -> tl.tensor:
+    """The nearest code to a float32 of at most 448, as int32. By hand, since older cards have no
+    such conversion, and the interpreter's rounds wrongly."""
+    size = tl.abs(value)
+    exponent = tl.maximum(size.to(tl.int32, bitcast=True) >> 23, 121)  # subnormal below 2**-6
+    # Adding a number whose last place is one step rounds to steps, with ties to even.
+    large = (exponent + 20) << 23
+    steps = (size + large.to(tl.float32, bitcast=True)).to(tl.int32, bitcast=True) - large
+    return ((exponent - 121) << 3) + steps + tl.where(value < 0, 128, 0)

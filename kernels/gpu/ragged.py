@@ -3,6 +3,9 @@
 import triton
 import triton.language as tl
 
+ANY_ROWS = 2**30
+FEWEST_LANES = 256  # so that one compiled kernel serves any usual number of sequences
+
 
 def _interpreted_range(*bounds: tl.tensor | int, num_stages: int | None = None) -> range:
     """Triton 3.6's interpreter cannot loop between loaded bounds under NumPy 2.4 or later."""
@@ -10,6 +13,10 @@ def _interpreted_range(*bounds: tl.tensor | int, num_stages: int | None = None) 
 
 
 between = _interpreted_range if triton.knobs.runtime.interpret else tl.range
+
+
+def lanes_for(spans: int) -> int:
+    return max(FEWEST_LANES, int(triton.next_power_of_2(spans)))
 
 
 def most_tiles(rows: int, runs: int, tile_rows: int) -> int:

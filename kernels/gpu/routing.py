@@ -4,21 +4,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from triolet.kernels.gpu.elementwise import sigmoid
 from triolet.kernels.gpu.ragged import between
-from triolet.kernels.interface import Routing
+from triolet.kernels.interface import Routing, RoutingRule
 
 SCORES_TILE, PAIRS_TILE, COLUMNS_TILE = 512, 2048, 1024
 
 
-def route(out: Routing, scores: Tensor, renormalise: bool) -> None:
+def route(out: Routing, scores: Tensor, rule: RoutingRule) -> None:
     (rows, experts), chosen = scores.shape, out.experts.shape[1]
-    lanes = triton.next_power_of_2(experts)
+    groups = rule.groups if rule.chosen_groups < rule.groups else 1
+    run_lanes = triton.next_power_of_2(experts // groups)
+    lanes = triton.next_power_of_2(groups) * run_lanes
     tile_rows = max(1, SCORES_TILE // lanes)
     _choose[(triton.cdiv(rows, tile_rows),)](
-        *(out.experts, out.weights, scores, rows),
+        *(out.experts, out.weights, scores, rule.bias, rule.scales, rows),
         EXPERTS=experts,
         CHOSEN=chosen,
-        RENORMALISE=renormalise,
+        SCORING=rule.scoring,
+        RENORMALISE=rule.renormalise,
+        GROUPS=groups,
+        CHOSEN_GROUPS=rule.chosen_groups,
+        RUN_LANES=run_lanes,
         LANES=lanes,
         TILE_ROWS=tile_rows,
         enable_fp_fusion=True,
@@ -36,20 +43,39 @@ def _choose(
     experts: tl.tensor,
     weights: tl.tensor,
     scores: tl.tensor,
+    bias: tl.tensor,
+    scales: tl.tensor,
     rows: tl.tensor,
     EXPERTS: tl.constexpr,
     CHOSEN: tl.constexpr,
+    SCORING: tl.constexpr,
     RENORMALISE: tl.constexpr,
+    GROUPS: tl.constexpr,
+    CHOSEN_GROUPS: tl.constexpr,
+    RUN_LANES: tl.constexpr,  # for each group
     LANES: tl.constexpr,
     TILE_ROWS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     expert = tl.arange(0, LANES)[None, :]
-    score = tl.load(scores + row * EXPERTS + expert, (row < rows) & (expert < EXPERTS), 0.0)
-    score = tl.where(expert < EXPERTS, score, float("-inf"))
+    RUN: tl.constexpr = EXPERTS // GROUPS
+    if GROUPS > 1 and RUN < RUN_LANES:  # a group's spare lanes count as the last experts
+        within = expert % RUN_LANES
+        expert = tl.where(within < RUN, expert // RUN_LANES * RUN + within, LANES - 1)
+    exists = expert < EXPERTS
+    merit = tl.load(scores + row * EXPERTS + expert, (row < rows) & exists, 0.0)
+    if SCORING == "sigmoid":
+        merit = sigmoid(merit)
+        share = merit
+        if bias is not None:
+            merit += tl.load(bias + expert, exists, 0.0)
+    score = tl.where(exists, merit, float("-inf"))
     # NaN counts as the best, so that even a row of padding gets experts that exist and differ.
     merit = tl.where(score == score, score, float("inf"))
-    share = tl.exp(score - tl.max(merit, 1)[:, None])
+    if SCORING == "softmax":
+        share = tl.exp(score - tl.max(merit, 1)[:, None])
+    if GROUPS > 1:
+        merit = _in_best_groups(merit, CHOSEN_GROUPS, RUN_LANES)
     rank = tl.full([TILE_ROWS, LANES], CHOSEN, tl.int32)
     for choice in tl.static_range(CHOSEN):
         is_free = rank == CHOSEN
@@ -58,9 +84,32 @@ def _choose(
         rank = tl.where(expert == taken, choice, rank)
     if RENORMALISE:
         share = tl.where(rank < CHOSEN, share, 0.0)
+    if SCORING == "softmax":
+        share /= tl.sum(share, 1)[:, None]
+    elif RENORMALISE:  # sigmoids can all round to zero
+        share /= tl.sum(share, 1)[:, None] + 1e-20
+    if scales is not None:
+        share *= tl.load(scales + expert, exists, 0.0)
     pair, is_pair = row * CHOSEN + rank, (row < rows) & (rank < CHOSEN)
     tl.store(experts + pair, expert, is_pair)
-    tl.store(weights + pair, share / tl.sum(share, 1)[:, None], is_pair)
+    tl.store(weights + pair, share, is_pair)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _in_best_groups(
+    merit: tl.tensor, CHOSEN_GROUPS: tl.constexpr, RUN_LANES: tl.constexpr
+) -> tl.tensor:
+    """The merits, with -inf outside the groups whose two best have the largest sums."""
+    runs = tl.reshape(merit, [merit.shape[0], merit.shape[1] // RUN_LANES, RUN_LANES])
+    best = tl.max(runs, 2)
+    is_best = runs == best[:, :, None]
+    second = tl.max(tl.where(is_best, float("-inf"), runs), 2)
+    worth = best + tl.where(tl.sum(is_best.to(tl.int32), 2) > 1, best, second)
+    group = tl.arange(0, runs.shape[1])
+    own, other = worth[:, :, None], worth[:, None, :]
+    beats = (other > own) | ((other == own) & (group[None, None, :] < group[None, :, None]))
+    is_chosen = tl.sum(beats.to(tl.int32), 2) < CHOSEN_GROUPS
+    return tl.reshape(tl.where(is_chosen[:, :, None], runs, float("-inf")), merit.shape)
 
 
 @triton.jit(do_not_specialize=["count"])  # type: ignore[untyped-decorator]
