@@ -6,7 +6,14 @@ from torch import Tensor
 
 from triolet.kernels.gpu.elementwise import sigmoid
 from triolet.kernels.gpu.ragged import between, lanes_for
-from triolet.kernels.gpu.state_slots import LONG_AT_ONCE, find_long, next_snapshot, slots_of
+from triolet.kernels.gpu.state_slots import (
+    LONG_AT_ONCE,
+    find_long,
+    load_state,
+    next_snapshot,
+    slots_of,
+    store_state,
+)
 from triolet.kernels.interface import BatchLayout
 
 ROW_CHANNELS = 512  # of a program that has one row
@@ -51,9 +58,9 @@ def _inputs(
     CHANNELS: tl.constexpr,
     TAPS: tl.constexpr,
 ) -> tl.tensor:
+    row = tl.where(wanted, row, 0)
     new = tl.load(x + row.to(tl.int64) * X_WIDTH + channel, wanted & (row >= 0), 0.0)
-    place = ((source.to(tl.int64) + 1) * TAPS + row) * CHANNELS + channel
-    old = tl.load(states + place, wanted & (row < 0) & (source >= 0), 0.0)
+    old = load_state(states + (TAPS + row) * CHANNELS + channel, source, row < 0, TAPS * CHANNELS)
     return tl.where(row < 0, old, new.to(tl.float32))
 
 
@@ -111,8 +118,8 @@ def _convolve_row(
     tl.store(out + first.to(tl.int64) * CHANNELS + channel, value, inside)
     tl.debug_barrier()  # another thread may not yet have read the source
     own = states + tap * CHANNELS + channel
-    tl.store(own + target.to(tl.int64) * (TAPS * CHANNELS), state, kept)
-    tl.store(own + snapshot.to(tl.int64) * (TAPS * CHANNELS), state, kept & (snapshot >= 0))
+    store_state(own, target, state, kept, TAPS * CHANNELS)
+    store_state(own, snapshot, state, kept, TAPS * CHANNELS)
 
 
 @triton.jit(do_not_specialize=["spans"])  # type: ignore[untyped-decorator]
@@ -155,11 +162,9 @@ def _convolve_rows(
             latest = marked + 1 - first - TAPS + tap
             state = _inputs(given, states, source, latest, channel, kept, X_WIDTH, CHANNELS, TAPS)
             tl.debug_barrier()  # another thread may not yet have read the source
-            tl.store(
-                own + tl.load(snapshots + marked).to(tl.int64) * (TAPS * CHANNELS), state, kept
-            )
+            store_state(own, tl.load(snapshots + marked), state, kept, TAPS * CHANNELS)
             marked = next_snapshot(snapshots, marked + 1, end)
         tl.debug_barrier()
-        tl.store(own + tl.load(targets + end - 1).to(tl.int64) * (TAPS * CHANNELS), last, kept)
+        store_state(own, tl.load(targets + end - 1), last, kept, TAPS * CHANNELS)
         index += tl.num_programs(1)
         first, end = find_long(span_starts, spans, index, 2, LANES)

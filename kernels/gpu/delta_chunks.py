@@ -19,7 +19,7 @@ import triton.language as tl
 
 from triolet.kernels.gpu.delta_rows import read_gates
 from triolet.kernels.gpu.ragged import between
-from triolet.kernels.gpu.state_slots import find_long, next_snapshot
+from triolet.kernels.gpu.state_slots import find_long, load_state, next_snapshot, store_state
 
 LOWEST_LOG = tl.constexpr(-30.0)  # as good as no state left, and keeps a running sum precise
 
@@ -132,12 +132,11 @@ def scan_chunks(
     head, index = tl.program_id(0) // TILES, tl.program_id(1)
     line, depth = tl.arange(0, CHUNK), tl.arange(0, DEPTH)
     column = tl.program_id(0) % TILES * TILE + tl.arange(0, TILE)[None, :]
-    own = (head * KEY_SIZE + depth[:, None]) * VALUE_SIZE + column
+    own = states + (head * KEY_SIZE + depth[:, None]) * VALUE_SIZE + column
     kept = (depth[:, None] < KEY_SIZE) & (column < VALUE_SIZE)
     begin, end = find_long(span_starts, spans, index, FEWEST_ROWS, LANES)
     while begin < end:
-        source = tl.load(sources + begin)
-        state = tl.load(states + source.to(tl.int64) * SLOT + own, kept & (source >= 0), 0.0)
+        state = load_state(own, tl.load(sources + begin), kept, SLOT)
         while begin < end:  # as far as the next snapshot
             stop = next_snapshot(snapshots, begin, end - 1) + 1
             for chunk in between(begin // CHUNK, (stop + CHUNK - 1) // CHUNK):
@@ -173,9 +172,8 @@ def scan_chunks(
                 lasting = (changes * tl.exp(tl.minimum(after - running, 0.0))).to(DTYPE)
                 state *= tl.exp(after - before)
                 state = tl.dot(tl.trans(keys), lasting, state, input_precision=PRECISION)
-            snapshot = tl.load(snapshots + stop - 1)
-            tl.store(states + snapshot.to(tl.int64) * SLOT + own, state, kept & (snapshot >= 0))
+            store_state(own, tl.load(snapshots + stop - 1), state, kept, SLOT)
             begin = stop
-        tl.store(states + tl.load(targets + end - 1).to(tl.int64) * SLOT + own, state, kept)
+        store_state(own, tl.load(targets + end - 1), state, kept, SLOT)
         index += tl.num_programs(1)
         begin, end = find_long(span_starts, spans, index, FEWEST_ROWS, LANES)

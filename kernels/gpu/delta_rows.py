@@ -5,6 +5,7 @@ import triton.language as tl
 
 from triolet.kernels.gpu.elementwise import sigmoid
 from triolet.kernels.gpu.ragged import between
+from triolet.kernels.gpu.state_slots import load_state, store_state
 
 
 @triton.jit  # type: ignore[untyped-decorator]
@@ -60,7 +61,7 @@ def delta_rows(
     in_key, in_value = depth < KEY_SIZE, column < VALUE_SIZE
     own, kept = states + (head * KEY_SIZE + depth) * VALUE_SIZE + column, in_key & in_value
     source, is_new = tl.load(sources + first), tl.load(repeats + first) == 0
-    state = tl.load(own + source.to(tl.int64) * SLOT, kept & (source >= 0), 0.0)
+    state = load_state(own, source, kept, SLOT)
     rate, bias = tl.load(rates + head), tl.load(biases + head)
     target = tl.load(targets + end - 1)
     for offset in between(0, end - first):
@@ -80,6 +81,5 @@ def delta_rows(
         factor = tl.rsqrt((tl.sum(query * query, 0, keep_dims=True) + 1e-6) * KEY_SIZE)
         result = tl.sum(query * state, 0, keep_dims=True) * factor
         tl.store(out + (row * VALUE_HEADS + head) * VALUE_SIZE + column, result, in_value)
-        if snapshot >= 0:
-            tl.store(own + snapshot.to(tl.int64) * SLOT, state, kept)
-    tl.store(own + target.to(tl.int64) * SLOT, state, kept)
+        store_state(own, snapshot, state, kept, SLOT)
+    store_state(own, target, state, kept, SLOT)

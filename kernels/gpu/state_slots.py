@@ -46,3 +46,18 @@ def next_snapshot(snapshots: tl.tensor, begin: tl.tensor, end: tl.tensor) -> tl.
         found = tl.min(tl.where(tl.load(snapshots + row, row < end, -1) >= 0, row, end), 0)
         begin += 1024
     return found
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def load_state(part: tl.tensor, slot: tl.tensor, where: tl.tensor, SLOT: tl.constexpr) -> tl.tensor:
+    """`part` points into the first slot, which has SLOT elements. Slot -1 holds zeros."""
+    # Not `where & (slot >= 0)`: the interpreter broadcasts a comparison in the wrong type.
+    return tl.load(part + slot.to(tl.int64) * SLOT, tl.where(where, slot, -1) >= 0, 0.0)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def store_state(
+    part: tl.tensor, slot: tl.tensor, state: tl.tensor, where: tl.tensor, SLOT: tl.constexpr
+) -> None:
+    if slot >= 0:
+        tl.store(part + slot.to(tl.int64) * SLOT, state, where)

@@ -30,7 +30,7 @@ from tests.support.oracle import (
 )
 from tests.support.processes import TRIOLET, open_child
 from triolet.kernels.cpu.pool import Pool
-from triolet.kernels.gpu import rowwise
+from triolet.kernels.gpu import elementwise
 from triolet.kernels.gpu.sampling import Sampler
 from triolet.model.checkpoint.locate import find_checkpoint
 from triolet.model.networks.transformer import Transformer
@@ -148,8 +148,8 @@ async def test_deterministic_gives_the_same_bits_in_company(tiny_model, quick_st
 async def test_a_wrong_kernel_stops_the_start(tmp_path, monkeypatch):
     monkeypatch.setattr(selfcheck, "LENGTHS", (2,))
     folder = save_family(tmp_path, "mixtral")
-    right = rowwise.activate
-    monkeypatch.setattr(rowwise, "activate", lambda out, x, _: right(out, x, "gelu_tanh"))
+    right = elementwise.activate
+    monkeypatch.setattr(elementwise, "activate", lambda out, x, _: right(out, x, "gelu_tanh"))
     with pytest.raises(triolet.LoadError, match=r"activate differs from torch.*--kernels torch"):
         async with triolet.open_engine(folder, **INTERPRETER):
             pass

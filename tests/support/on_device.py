@@ -3,10 +3,11 @@
 import attrs
 import torch
 
-from triolet.kernels.interface import Attention, BatchLayout, History, Norm, Routing, Samples
+from triolet.kernels import interface
 
 TOLERANCES = {torch.float32: 0, torch.float16: 1e-2, torch.bfloat16: 8e-2}
 ALWAYS_FLOAT32 = ("route", "sample", "soft_cap")
+FLOAT32_ARGUMENTS = {"convolve": (2, 4), "delta_rule": (5,)}
 
 
 class OnDevice:
@@ -24,11 +25,14 @@ class OnDevice:
             copies = {}
 
             def there(value, dtype=None):
-                if isinstance(value, Attention | BatchLayout | History | Norm | Routing | Samples):
+                if attrs.has(type(value)) and type(value).__module__ == interface.__name__:
                     fields = attrs.asdict(value, recurse=False)
                     return type(value)(**{name: there(field) for name, field in fields.items()})
                 if not isinstance(value, torch.Tensor):
                     return value
+                if value._base is not None and not value.is_contiguous():  # some columns
+                    whole = there(value._base, dtype)
+                    return whole.as_strided(value.shape, value.stride(), value.storage_offset())
                 if id(value) not in copies:
                     kind = dtype if dtype and value.is_floating_point() else value.dtype
                     copy = value.to(self._kernels.device, kind, copy=True)
@@ -36,7 +40,9 @@ class OnDevice:
                 return copies[id(value)][1]
 
             dtype = None if operation in ALWAYS_FLOAT32 else self._kernels.dtype
-            getattr(self._kernels, operation)(*(there(value, dtype) for value in given), **named)
+            kept = FLOAT32_ARGUMENTS.get(operation, ())
+            moved = (there(x, None if at in kept else dtype) for at, x in enumerate(given))
+            getattr(self._kernels, operation)(*moved, **named)
             for value, copy, before in copies.values():
                 if not torch.equal(copy, before):
                     value.copy_(copy)

@@ -10,7 +10,15 @@ from tests.support.processes import ROOT
 
 OLDEST_TRITON = Path(os.environ.get("TRIOLET_OLDEST_TRITON", Path(sys.prefix, "oldest-triton")))
 KERNELS = {
-    *("_attend", "_merge", "_rotate_and_store", "_norm", "_activate", "_look_up", "_soft_cap"),
+    *(
+        "_attend",
+        "merge_splits",
+        "_rotate_and_store",
+        "_norm",
+        "_activate",
+        "_look_up",
+        "_soft_cap",
+    ),
     *("_matmul", "_sum_splits", "_dequantize", "_choose", "_sort_pairs", "_combine"),
     *("_store_tokens", "_sample"),
 }
