@@ -11,15 +11,19 @@ from torch import Tensor
 
 from triolet.kernels.cpu import attention as paged
 from triolet.kernels.cpu import matmul, rowwise, sampling
+from triolet.kernels.cpu.delta_rule import delta_rule
 from triolet.kernels.cpu.embedding import embed
 from triolet.kernels.cpu.memory import Arena, allocate
 from triolet.kernels.cpu.packing import Panels, pack
 from triolet.kernels.cpu.pool import Operation, Pool, Program
+from triolet.kernels.cpu.recurrence import convolve
 from triolet.kernels.cpu.routing import combine, route
 from triolet.kernels.interface import (
     Activation,
     Attention,
     BatchLayout,
+    ClampedSwiglu,
+    DeltaRule,
     History,
     Norm,
     Quantized,
@@ -90,7 +94,7 @@ class CpuKernels:
         self._multiply(out, x, matrix, None)
 
     def route(self, out: Routing, scores: Tensor, rule: RoutingRule) -> None:
-        self._launch(*route(out, scores, rule.renormalise))
+        self._launch(*route(out, scores, rule))
 
     def expert_matmul(self, out: Tensor, x: Tensor, experts: Panels, routing: Routing) -> None:
         self._multiply(out, x, experts, routing)
@@ -98,8 +102,14 @@ class CpuKernels:
     def combine(self, out: Tensor, x: Tensor, routing: Routing) -> None:
         self._launch(combine(out, x, routing))
 
-    def activate(self, out: Tensor, x: Tensor, activation: Activation) -> None:
+    def activate(self, out: Tensor, x: Tensor, activation: Activation | ClampedSwiglu) -> None:
         self._launch(rowwise.activate(out, x, activation))
+
+    def gate(self, out: Tensor, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        self._launch(rowwise.gate(out, x, gates, activation))
+
+    def add(self, out: Tensor, x: Tensor, y: Tensor | None, scale: float = 1.0) -> None:
+        self._launch(rowwise.add(out, x, y, scale))
 
     def rotate_and_store(
         self, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: paged.Cache
@@ -115,6 +125,22 @@ class CpuKernels:
         cache: paged.Cache,
     ) -> None:
         self._launch(paged.attend(out, qkv, attention, layout, cache))
+
+    def convolve(
+        self, out: Tensor, x: Tensor, taps: Tensor, layout: BatchLayout, states: Tensor
+    ) -> None:
+        self._launch(convolve(out, x, taps, layout, states))
+
+    def delta_rule(
+        self,
+        out: Tensor,
+        qkv: Tensor,
+        gates: Tensor,
+        rule: DeltaRule,
+        layout: BatchLayout,
+        states: Tensor,
+    ) -> None:
+        self._launch(delta_rule(out, qkv, gates, rule, layout, states))
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         self._launch(rowwise.soft_cap(logits, cap))

@@ -78,6 +78,13 @@ def shifted(base: Any, index: Any) -> Any:
 
 
 @primitive
+def prefetch(base: Any, index: Any) -> Any:
+    return types.void, lambda builder, base, index: emit_prefetch(
+        builder, builder.gep(base, [index])
+    )
+
+
+@primitive
 def as_float(bits: Any) -> Any:
     """The float32 whose bits are an integer's low 32."""
     return types.float32, lambda builder, bits: builder.bitcast(builder.trunc(bits, I32), F32)
@@ -139,6 +146,37 @@ def relax(_: Any) -> Any:
     def emit(builder: Any, _: Any) -> None:
         if "sse2" in TARGET.features:
             call(builder, "llvm.x86.sse2.pause", ir.VoidType())
+
+    return types.void, emit
+
+
+def _set_float_mode(builder: Any, mode: Any) -> None:
+    word = cgutils.alloca_once_value(builder, mode)
+    call(builder, "llvm.x86.sse.ldmxcsr", ir.VoidType(), word)
+
+
+@primitive
+def flush_denormals(_: Any) -> Any:
+    """Have this thread take denormals as zero, since each can cost an x86 a hundred cycles.
+
+    Returns what `restore_denormals` takes.
+    """
+
+    def emit(builder: Any, _: Any) -> Any:
+        word = cgutils.alloca_once_value(builder, I32(0))
+        if "sse2" in TARGET.features:
+            call(builder, "llvm.x86.sse.stmxcsr", ir.VoidType(), word)
+            _set_float_mode(builder, builder.or_(builder.load(word), I32(0x8040)))  # FTZ and DAZ
+        return builder.load(word)
+
+    return types.int32, emit
+
+
+@primitive
+def restore_denormals(_: Any) -> Any:
+    def emit(builder: Any, mode: Any) -> None:
+        if "sse2" in TARGET.features:
+            _set_float_mode(builder, builder.trunc(mode, I32))
 
     return types.void, emit
 

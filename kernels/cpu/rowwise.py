@@ -10,9 +10,11 @@ from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
 from triolet.kernels.cpu.native import as_float, pointer, shifted
 from triolet.kernels.cpu.pool import Operation
 from triolet.kernels.cpu.simd import LANES, load_before, store_before
-from triolet.kernels.interface import Activation, Norm
+from triolet.kernels.interface import Activation, ClampedSwiglu, Norm
 
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+SILU, GELU_TANH, SIGMOID = range(3)
+ACTIVATIONS: dict[Activation, int] = {"silu": SILU, "gelu_tanh": GELU_TANH, "sigmoid": SIGMOID}
 
 
 @inline
@@ -67,27 +69,86 @@ def _norm() -> Task:
     return task
 
 
-def activate(out: Tensor, x: Tensor, activation: Activation) -> Operation:
+def _strided(x: Tensor | None) -> tuple[Tensor | None, int]:
+    return x, 0 if x is None else x.stride(0)
+
+
+def activate(out: Tensor, x: Tensor, activation: Activation | ClampedSwiglu) -> Operation:
     rows, width = out.shape
-    return Operation(compiled(_activate), rows, (out, width, x, x.shape[1], activation == "silu"))
+    if isinstance(activation, ClampedSwiglu):
+        arguments = (out, width, x, float(activation.alpha), float(activation.limit))
+        return Operation(compiled(_clamped_swiglu), rows, arguments)
+    return gate(out, x[:, width:] if x.shape[1] > width else None, x, activation)
+
+
+def gate(out: Tensor, x: Tensor | None, gates: Tensor, activation: Activation) -> Operation:
+    rows, width = out.shape
+    tensors = (*_strided(out), *_strided(x), *_strided(gates))
+    arguments = (*tensors, width, gates.shape[1] == 1, ACTIVATIONS[activation])
+    return Operation(compiled(_activate), rows, arguments)
 
 
 def _activate() -> Task:
-    OUT, WIDTH, X, X_WIDTH, IS_SILU = range(5)
+    OUT, OUT_STRIDE, X, X_STRIDE, GATES, GATES_STRIDE, WIDTH, IS_SHARED, ACTIVATION = range(9)
 
     def task(args: Pointer, row: int, _: int) -> None:
-        width, is_gated, is_silu = args[WIDTH], args[X_WIDTH] != args[WIDTH], args[IS_SILU]
-        out, x = row_of(args[OUT], row, width), row_of(args[X], row, args[X_WIDTH])
+        width, has_x, is_shared, activation = (
+            args[WIDTH],
+            args[X],
+            args[IS_SHARED],
+            args[ACTIVATION],
+        )
+        out, x = row_of(args[OUT], row, args[OUT_STRIDE]), row_of(args[X], row, args[X_STRIDE])
+        gates = row_of(args[GATES], row, args[GATES_STRIDE])
+        shared = simd.splat(gates[0])
+        for start in range(0, width, LANES):
+            inner = value = shared if is_shared else load_before(gates, start, width, 0.0)
+            # Each is something * sigmoid(something), since 1 + tanh(u) = 2 sigmoid(2u).
+            if activation == GELU_TANH:
+                inner = simd.fma(value * value, 0.044715, 1.0) * value * GELU_SLOPE
+            elif activation == SIGMOID:
+                value = simd.splat(1.0)
+            value /= simd.exp(0.0 - inner) + 1.0
+            if has_x:
+                value *= load_before(x, start, width, 0.0)
+            store_before(out, start, width, value)
+
+    return task
+
+
+def _clamped_swiglu() -> Task:
+    OUT, WIDTH, X, ALPHA, LIMIT = range(5)
+
+    def task(args: Pointer, row: int, _: int) -> None:
+        width, alpha, limit = args[WIDTH], as_float(args[ALPHA]), as_float(args[LIMIT])
+        out, x = row_of(args[OUT], row, width), row_of(args[X], row, 2 * width)
+        for start in range(0, width, LANES):
+            gates = simd.smaller(limit, load_before(x, start, width, 0.0))
+            ups = simd.smaller(limit, load_before(shifted(x, width), start, width, 0.0))
+            value = gates / (simd.exp(gates * -alpha) + 1.0) * (simd.larger(-limit, ups) + 1.0)
+            store_before(out, start, width, value)
+
+    return task
+
+
+def add(out: Tensor, x: Tensor, y: Tensor | None, scale: float) -> Operation:
+    rows, width = out.shape
+    arguments = (*_strided(out), *_strided(x), *_strided(y), width, float(scale))
+    return Operation(compiled(_add), rows, arguments)
+
+
+def _add() -> Task:
+    OUT, OUT_STRIDE, X, X_STRIDE, Y, Y_STRIDE, WIDTH, SCALE = range(8)
+
+    def task(args: Pointer, row: int, _: int) -> None:
+        width, has_y, scale = args[WIDTH], args[Y], as_float(args[SCALE])
+        out = row_of(args[OUT], row, args[OUT_STRIDE])
+        x, y = row_of(args[X], row, args[X_STRIDE]), row_of(args[Y], row, args[Y_STRIDE])
         for start in range(0, width, LANES):
             value = load_before(x, start, width, 0.0)
-            # Both are x * sigmoid(something), since 1 + tanh(u) = 2 sigmoid(2u).
-            inner = (
-                value if is_silu else simd.fma(value * value, 0.044715, 1.0) * value * GELU_SLOPE
-            )
-            value /= simd.exp(0.0 - inner) + 1.0
-            if is_gated:
-                value *= load_before(shifted(x, width), start, width, 0.0)
-            store_before(out, start, width, value)
+            if has_y:
+                value += load_before(y, start, width, 0.0)
+            store_before(out, start, width, value * scale)
 
     return task
 

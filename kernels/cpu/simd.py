@@ -222,6 +222,11 @@ def exp(x: Vector) -> Vector:
 
 
 @inline
+def sigmoid(x: Vector) -> Vector:
+    return 1.0 / (exp(0.0 - x) + 1.0)
+
+
+@inline
 def soft_capped(x: Vector, cap: float) -> Vector:
     """cap * tanh(x / cap)"""
     return cap - (splat(cap) * 2.0) / (exp(x * 2.0 / cap) + 1.0)
