@@ -52,6 +52,15 @@ SpanFields = tuple[int, int, tuple[int, ...], tuple[int, ...], int, int]
 """A `Span` as a plain tuple, which is cheaper to make."""
 
 
+class StateStep(NamedTuple):
+    """The slots that one span's recurrent state is read from and written to."""
+
+    source: int  # -1 for the state before any token
+    target: int
+    snapshots: tuple[tuple[int, int], ...] = ()  # (row of the span, slot for the state after it)
+    repeats: bool = False  # the source already includes the span's one row, whose draw was dropped
+
+
 @attrs.frozen
 class Batch:
     """A step's spans, as columns. A snapshot: nothing that happens later changes it."""
@@ -62,6 +71,9 @@ class Batch:
     blocks: tuple[tuple[int, ...], ...] = ()
     logit_rows: tuple[int, ...] = ()
     drafts: tuple[int, ...] = ()
+    # Only for a model with such layers. A window's table means nothing before the window.
+    window_blocks: tuple[tuple[int, ...], ...] = attrs.field(default=(), kw_only=True)
+    states: tuple[StateStep, ...] = attrs.field(default=(), kw_only=True)
     number: int = attrs.field(default=0, kw_only=True)
     # Sequences that left the queue for the first time.
     started: tuple[int, ...] = attrs.field(default=(), kw_only=True)
@@ -110,6 +122,9 @@ class Limits:
     max_logit_rows: int  # at least max_num_seqs
     max_draft_rows: int = 0  # drafts may fill a step up to this many rows
     attention_cost: float = 0.0  # of one row reading one position, in the unit of budget.py
+    window: int = 0  # the longest of the layers whose blocks come from the window pool
+    num_window_blocks: int = 0
+    num_states: int = 0  # slots for recurrent states and their snapshots
 
 
 @attrs.frozen(kw_only=True)
@@ -128,3 +143,8 @@ class Statistics:
     generated_tokens: int
     draft_tokens: int
     accepted_draft_tokens: int
+    # All 0 unless the model has sliding-window layers, or recurrent ones.
+    window_blocks_used: int = 0
+    window_blocks_total: int = 0
+    states_used: int = 0
+    states_total: int = 0

@@ -1,11 +1,11 @@
-"""The pool of KV blocks, and the prefix cache over it."""
+"""A pool of KV blocks or of state slots, and the prefix cache over it."""
 
 from collections import OrderedDict
 from collections.abc import Sequence
 
 
 class BlockPool:
-    """The ids of the KV blocks: which are held, which are blank, and which are cached.
+    """The ids of the blocks: which are held, which are blank, and which are cached.
 
     Counts each block's holders. A block that only the cache remembers is free.
     """
@@ -24,6 +24,10 @@ class BlockPool:
         return len(self._blank) + len(self._evictable)
 
     @property
+    def used(self) -> int:
+        return self.total - self.free
+
+    @property
     def cached(self) -> int:
         """Free blocks that a matching prefix could still claim."""
         return len(self._evictable)
@@ -36,19 +40,21 @@ class BlockPool:
             block = self._blank.pop()
         else:
             block, _ = self._evictable.popitem(last=False)
-            self.forget(block)
+            del self._block_of[self._digest_of.pop(block)]
         self._holders[block] = 1
         return block
 
     def find(self, digest: bytes) -> int | None:
         return self._block_of.get(digest)
 
-    def share(self, block: int) -> None:
-        """Hold a block that `find` returned."""
+    def share(self, digest: bytes) -> int:
+        """Hold the block that `find` returns."""
+        block = self._block_of[digest]
         self._evictable.pop(block, None)
         self._holders[block] += 1
+        return block
 
-    def release(self, blocks: Sequence[int]) -> None:
+    def release(self, blocks: Sequence[int], evict_first: bool = False) -> None:
         # Tail first: a prefix is then evicted from its end, and what is left of it still matches.
         for block in reversed(blocks):
             self._holders[block] -= 1
@@ -56,16 +62,22 @@ class BlockPool:
                 continue
             if block in self._digest_of:
                 self._evictable[block] = None
+                self._evictable.move_to_end(block, last=not evict_first)
             else:
                 self._blank.append(block)
 
     def remember(self, block: int, digest: bytes) -> None:
-        """Offer a held, full, computed block to the cache. The first copy stays."""
+        """Offer a held, full, computed block to the cache. An earlier copy stays if it is held."""
+        if self._block_of.get(digest) in self._evictable:
+            self.discard(digest)
         if digest not in self._block_of:
             self._block_of[digest] = block
             self._digest_of[block] = digest
 
-    def forget(self, block: int) -> None:
-        """Take a block that is not free out of the cache."""
-        if (digest := self._digest_of.pop(block, None)) is not None:
-            del self._block_of[digest]
+    def discard(self, digest: bytes) -> None:
+        """Take a block out of the cache, if it is there. Its holders keep it."""
+        if (block := self._block_of.pop(digest, None)) is not None:
+            del self._digest_of[block]
+            if block in self._evictable:
+                del self._evictable[block]
+                self._blank.append(block)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from triolet.arithmetic import ceil_div
 from triolet.scheduler.batch import PLACEHOLDER, Batch, Limits, Span, SpanFields
 from triolet.scheduler.budget import SMALLEST_CHUNK, TILE_ROWS, Budget, cost_of, rows_within
-from triolet.scheduler.prefix_cache import PrefixCache
+from triolet.scheduler.cache_manager import CacheManager
 from triolet.scheduler.sequence import Sequence, SequenceGroup
 from triolet.scheduler.turns import Turns
 
@@ -19,7 +19,7 @@ class StepPlanner:
         left: Budget,
         limits: Limits,
         turns: Turns,
-        cache: PrefixCache,
+        cache: CacheManager,
         preempt: Callable[[int], None],
     ) -> None:
         self._number = number
@@ -41,7 +41,8 @@ class StepPlanner:
         if self._limits.max_draft_rows:
             self._add_drafts()
         spans = filter(None, map(self._spans.get, self._running))  # oldest first
-        return Batch.of(spans, number=self._number, started=started, cost=self._cost)
+        batch = Batch.of(spans, number=self._number, started=started, cost=self._cost)
+        return self._cache.complete(batch, self._running)
 
     def _spend(self, rows: int, logit_rows: int, cost: float) -> None:
         self._rows += rows
@@ -58,6 +59,8 @@ class StepPlanner:
                 self._cache.take_hits(sequence)
             if wanted := sequence.rows_wanted:
                 wanting.append(sequence)
+            if wanted <= 1 < sequence.launched - sequence.computed:
+                self._follows(sequence)  # the end of its prompt is in flight: others can wait
             if wanted == 1:
                 rival = longest_waiting.setdefault(sequence.group, sequence)
                 if sequence.scheduled_at < rival.scheduled_at:
@@ -91,6 +94,9 @@ class StepPlanner:
                     break
                 if sequence.id in self._running and not self._follows(sequence):
                     self._advance([sequence], self._affordable_rows(sequence))
+        for sequence in wanting if self._cache.kinds else ():
+            if sequence.id in self._running:
+                self._follows(sequence)  # its leader must know of it, even in a step that is full
 
     def _demand(self, sequences: list[Sequence]) -> Budget:
         demand = Budget(0, 0, 0.0)
@@ -102,7 +108,7 @@ class StepPlanner:
 
     def _affordable_rows(self, sequence: Sequence) -> int:
         start, left = sequence.launched, self._left
-        rows = min(sequence.rows_wanted, left.rows)
+        rows = max(1, self._cache.rows_that_fit(sequence, min(sequence.rows_wanted, left.rows)))
         if self._cost_of(start, rows) > left.cost + 1e-6:  # a demand that was held back must fit
             rows = rows_within(left.cost, start, self._limits.attention_cost)
             rows -= (self._rows + rows) % TILE_ROWS if rows > 2 * TILE_ROWS else 0
@@ -131,8 +137,7 @@ class StepPlanner:
         while sequence.id in self._running:
             if tokens <= len(sequence.blocks) * self._limits.block_size:
                 return True
-            if self._pool.free:
-                sequence.blocks += (self._pool.allocate(),)
+            if self._cache.grow(sequence):
                 continue
             victim = self._turns.victim()
             assert victim is not None
@@ -147,12 +152,15 @@ class StepPlanner:
         if (index + 1) * self._limits.block_size > len(sequence.tokens):
             return False
         leader = self._claims.setdefault(sequence.digest(index), sequence)
-        return (
+        follows = (
             leader is not sequence
             and leader.id in self._running
             and sequence.at_block_boundary
             and index < sequence.first_logit // self._limits.block_size
         )
+        if follows:
+            self._cache.expect_follower(leader, sequence)
+        return follows
 
     def _add_drafts(self) -> None:
         """Spend spare rows and free blocks on guesses. A guess never preempts anyone."""
@@ -170,10 +178,10 @@ class StepPlanner:
             each = self._cost_of(span.end, 2) - self._cost_of(span.end, 1)
             share = int(min(ceil_div(spare, len(self._spans) - index), left.cost / each))
             limit = min(share, room, sequence.max_length - span.end - 1)
+            limit = self._cache.rows_that_fit(sequence, limit)
             if limit <= 0 or not (drafts := sequence.drafter.propose(sequence.tokens, limit)):
                 continue
-            while len(sequence.blocks) < ceil_div(span.end + len(drafts), self._limits.block_size):
-                sequence.blocks += (self._pool.allocate(),)
+            self._allocate(sequence, span.end + len(drafts))
             tokens = span.tokens + drafts
             self._spans[sequence.id] = Span(
                 sequence.id, span.start, tokens, sequence.blocks, len(tokens), len(drafts)

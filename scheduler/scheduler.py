@@ -3,7 +3,6 @@
 import math
 from collections import Counter, abc
 
-from triolet.arithmetic import ceil_div
 from triolet.scheduler.batch import (
     FAILED,
     Batch,
@@ -13,10 +12,9 @@ from triolet.scheduler.batch import (
     Progress,
     Statistics,
 )
-from triolet.scheduler.block_pool import BlockPool
 from triolet.scheduler.budget import Budget
+from triolet.scheduler.cache_manager import CacheManager
 from triolet.scheduler.planner import StepPlanner
-from triolet.scheduler.prefix_cache import PrefixCache
 from triolet.scheduler.sequence import Sequence
 from triolet.scheduler.turns import Turns
 
@@ -29,8 +27,8 @@ class Scheduler:
 
     def __init__(self, limits: Limits) -> None:
         self.limits = limits
-        self.pool = BlockPool(limits.num_blocks)
-        self._cache = PrefixCache(self.pool, limits.block_size)
+        self.cache = CacheManager(limits)
+        self.pool = self.cache.pool
         self._turns = Turns(limits)
         self.running, self.waiting = self._turns.running, self._turns.waiting
         self._batch_number = 0
@@ -52,14 +50,15 @@ class Scheduler:
 
     def release(self, sequence_id: int) -> None:
         """Forget a sequence, whatever it was doing. One that has already ended is no error."""
-        if (sequence := self._turns.remove(sequence_id)) is not None:
-            self.pool.release(sequence.blocks)
+        if sequence_id in self.running:
+            self.cache.release(self.running[sequence_id])
+        self._turns.remove(sequence_id)
 
     def schedule(self, rows: int, cost: float = math.inf) -> Batch:
         """Plan a step of at most `rows` rows and about `cost`. It is empty if none can advance."""
         self._batch_number += 1
         started, budget = self._admit(), Budget(rows, self.limits.max_logit_rows, cost)
-        parts = self.limits, self._turns, self._cache, self.preempt
+        parts = self.limits, self._turns, self.cache, self.preempt
         return StepPlanner(self._batch_number, budget, *parts).plan(started)
 
     def owners(self, batch: Batch) -> list[Sequence | None]:
@@ -88,12 +87,11 @@ class Scheduler:
                 last_draw += generated
             if ending == "error":
                 # Any of its blocks may hold the NaN, also those from chunks that had no logits.
-                for block in sequence.blocks:
-                    self.pool.forget(block)
+                self.cache.discard(sequence)
             elif drafts:
                 self._settle_drafts(sequence, drafts, accepted=last_draw - first_draw - 1)
             else:
-                self._cache.mark_computed(sequence, end)
+                self.cache.mark_computed(sequence, end)
             if ending is not None:
                 self.release(sequence.id)
             if logit_rows:
@@ -105,27 +103,30 @@ class Scheduler:
         return done
 
     def statistics(self) -> Statistics:
-        totals = self._totals
+        totals, windows, states = self._totals, self.cache.windows, self.cache.states
         return Statistics(
             running=len(self.running),
             waiting=len(self.waiting),
             prefilling=sum([s.computed < s.prompt_length for s in self.running.values()]),
-            kv_blocks_used=self.pool.total - self.pool.free,
+            kv_blocks_used=self.pool.used,
             kv_blocks_cached=self.pool.cached,
             kv_blocks_total=self.pool.total,
             preemptions=totals["preemptions"],
             prompt_tokens=totals["prompt"],
-            cached_prompt_tokens=self._cache.hit_tokens,
+            cached_prompt_tokens=self.cache.hit_tokens,
             generated_tokens=totals["generated"],
             draft_tokens=totals["drafted"],
             accepted_draft_tokens=totals["accepted"],
+            window_blocks_used=windows.pool.used if windows else 0,
+            window_blocks_total=self.limits.num_window_blocks,
+            states_used=states.pool.used if states else 0,
+            states_total=self.limits.num_states,
         )
 
     def preempt(self, sequence_id: int) -> None:
         """Take a running sequence's blocks and put it back at its place in the queue."""
         sequence = self.running[sequence_id]
         self.release(sequence_id)
-        sequence.blocks = ()
         sequence.launched = sequence.computed = 0
         sequence.known = len(sequence.tokens)
         self._turns.enqueue(sequence)
@@ -160,28 +161,16 @@ class Scheduler:
             if is_new:
                 started.append(sequence.id)
                 self._totals["prompt"] += len(sequence.job.prompt)
-            self._cache.take_hits(sequence)
+            self.cache.admit(sequence)
         return tuple(started)
 
     def _has_room_for(self, sequence: Sequence) -> bool:
-        """Whether all the tokens that it has so far fit, beside all those of the running."""
-        if len(self.running) >= self.limits.max_num_seqs:
-            return False
-        size = self.limits.block_size
-        short = [s for s in self.running.values() if s.known > len(s.blocks) * size]
-        owed = sum([self._blocks_for(s.known) - len(s.blocks) for s in short])
-        in_use = sum(self.pool.holders(block) > 0 for block in self._cache.hits(sequence))
-        return self._blocks_for(sequence.known) - in_use + owed <= self.pool.free
+        has_slot = len(self.running) < self.limits.max_num_seqs
+        return has_slot and self.cache.has_room_for(sequence, self.running.values())
 
     def _settle_drafts(self, sequence: Sequence, drafted: int, accepted: int) -> None:
         sequence.known = len(sequence.tokens)
         sequence.launched = sequence.known - 1
-        self._cache.mark_computed(sequence, sequence.launched)
-        kept = self._blocks_for(sequence.computed)
-        self.pool.release(sequence.blocks[kept:])
-        sequence.blocks = sequence.blocks[:kept]
+        self.cache.drop_guesses(sequence)
         self._totals["drafted"] += drafted
         self._totals["accepted"] += accepted
-
-    def _blocks_for(self, tokens: int) -> int:
-        return ceil_div(tokens, self.limits.block_size)

@@ -41,6 +41,9 @@ class Sequence:
         # The first prompt position whose logits are still owed.
         self.scored = 0 if job.score_prompt else len(job.prompt) - 1
         self.cached_tokens = 0
+        # In blocks: where its latest hit ended, and where later sequences' hits are likely to.
+        self.resumed_at = 0
+        self.resume_points: set[int] = set()
         self.admitted_at = 0  # rows of earlier batches belong to blocks that it has lost
         self.scheduled_at = 0  # the latest batch that had rows of it
         self.paused = False

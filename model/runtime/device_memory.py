@@ -7,7 +7,6 @@ import torch
 
 from triolet.model.options import ModelOptions
 from triolet.model.runtime import machine, sizing
-from triolet.model.runtime.interface import Capacity
 
 
 class DeviceMemory(Protocol):
@@ -16,7 +15,7 @@ class DeviceMemory(Protocol):
     def release_spare(self) -> None:
         """Give back what the allocator holds unused, which would pass for another program's."""
 
-    def pool_bytes(self, capacity: Capacity, token_bytes: int, free_before: int) -> tuple[int, int]:
+    def pool_bytes(self, demand: sizing.Demand, free_before: int) -> tuple[int, int]:
         """The pool's default size, and the most that it may have, now that the model is loaded."""
 
 
@@ -30,10 +29,9 @@ class HostMemory:
     def release_spare(self) -> None:
         machine.return_freed_memory()
 
-    def pool_bytes(self, capacity: Capacity, token_bytes: int, free_before: int) -> tuple[int, int]:
-        context, available = capacity.max_model_len, self.free()
-        useful = sizing.running_tokens(capacity) * token_bytes
-        return min(useful, sizing.default_cpu_pool(available, context * token_bytes)), available
+    def pool_bytes(self, demand: sizing.Demand, free_before: int) -> tuple[int, int]:
+        available = self.free()
+        return min(demand.running, sizing.default_cpu_pool(available, demand.context)), available
 
 
 @attrs.frozen
@@ -47,11 +45,11 @@ class GpuMemory:
     def release_spare(self) -> None:
         torch.cuda.empty_cache()
 
-    def pool_bytes(self, capacity: Capacity, token_bytes: int, free_before: int) -> tuple[int, int]:
+    def pool_bytes(self, demand: sizing.Demand, free_before: int) -> tuple[int, int]:
         available, total = torch.cuda.mem_get_info(self.device)
         share = self.options.gpu_memory_utilization
         allowed = sizing.default_gpu_pool(total, free_before, available, share)
         if self.options.kv_cache_tokens is not None:
             allowed = max(0, available - sizing.GRAPH_RESERVE)
         # As much again for the prefix cache.
-        return min(allowed, 2 * sizing.running_tokens(capacity) * token_bytes), allowed
+        return min(allowed, 2 * demand.running), allowed

@@ -4,9 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import attrs
 import torch
 
-from triolet.kernels.interface import BatchLayout
+from triolet.kernels.interface import BatchLayout, StateSlots
 from triolet.model.networks.network import Network
 from triolet.model.runtime.interface import Capacity
 from triolet.model.runtime.staging import StepShape, most_words, sections_of, spans_of
@@ -74,6 +75,18 @@ class Executor:
             decoding=decoding,
             max_length=self.capacity.max_model_len,
         )
+        if self.capacity.limits.num_states:
+            states = StateSlots(
+                sources=section(at.sources, rows),
+                targets=section(at.targets, rows),
+                snapshots=section(at.snapshots, rows),
+                repeats=section(at.repeats, rows),
+            )
+            layout = attrs.evolve(layout, states=states)
+        if self.capacity.limits.window:
+            slots, starts = section(at.window_slots, rows), section(at.window_table_starts, rows)
+            windowed = attrs.evolve(layout, slots=slots, table_starts=starts)
+            layout = attrs.evolve(layout, windowed=windowed)
         return partial(self.model.forward, section(at.tokens, rows), layout, self._caches)
 
     def _projection(self, rows: int) -> Call:

@@ -106,11 +106,12 @@ class Loader:
         parameters = self._reader(kernels, capacity).read_all(self.check_stop)
         rows, logit_rows = capacity.max_num_batched_tokens, capacity.limits.max_logit_rows
         model = Transformer(self.shard, parameters, kernels, rows, logit_rows, self.group)
-        kv_dtype = backend.kv_dtype(self.options, parameters.kv_bound)
+        kv_dtype = self._kv_dtype(backend.kv_dtype(self.options, parameters.kv_bound))
+        capacity = self._without_unsafe_drafts(pools.with_trial_pools(capacity, model))
         if backend.is_gpu:
             memory.release_spare()  # torch keeps all that it takes from here on: the peak
             warmup.run_largest_step(self._runner(model, capacity, kv_dtype, "off"))
-        capacity = self._with_pool(capacity, kv_dtype, free_before, weights)
+        capacity = self._with_pools(model, capacity, kv_dtype, free_before, weights)
         replay: Replay = "exact"
         if backend.defaults.pads:
             replay = "off" if self.options.enforce_eager else "padded"
@@ -142,7 +143,8 @@ class Loader:
         self.source.unread.update(unread)
         sizes = selfcheck.ROWS, len(selfcheck.LENGTHS)
         model = Transformer(self.shard, parameters, kernels, *sizes, self.group)
-        runner = self._runner(model, capacity, kernels.dtype, "off")
+        capacity = pools.with_trial_pools(capacity, model)
+        runner = self._runner(model, capacity, self._kv_dtype(kernels.dtype), "off")
         try:
             for batch in selfcheck.trial_batches(capacity):
                 runner.forward(batch)
@@ -202,26 +204,37 @@ class Loader:
             self.shard, self.source, kernels, capacity.max_model_len, *conversion
         )
 
-    def _with_pool(
-        self, capacity: Capacity, kv_dtype: torch.dtype, free_before: int, weights: int
-    ) -> Capacity:
-        options, context = self.options, capacity.max_model_len
-        each = sizing.token_bytes(self.shard, kv_dtype.itemsize)
-        default, available = self.backend.memory.pool_bytes(capacity, each, free_before)
-        if self.group is not None:
-            default, available = (
-                self.group.all_reduce_min(n // each) * each for n in (default, available)
-            )
-        blocks, context = sizing.fit_pool(options, context, each, default, available)
-        logger.info(
-            "Weights take %s. The KV pool holds %d tokens in %s; the context is %d.",
-            sizing.in_gib(weights),
-            blocks * BLOCK_SIZE,
-            sizing.in_gib(blocks * BLOCK_SIZE * each),
-            context,
+    def _kv_dtype(self, unquantized: torch.dtype) -> torch.dtype:
+        return pools.KV_DTYPES.get(self.options.kv_cache_dtype, unquantized)
+
+    def _without_unsafe_drafts(self, capacity: Capacity) -> Capacity:
+        if not (capacity.limits.num_states and capacity.limits.max_draft_rows):
+            return capacity
+        logger.log(
+            logging.WARNING if self.options.speculative else logging.INFO,
+            "Drafts are off: this model's recurrent state cannot take back a wrong guess.",
         )
-        limits = attrs.evolve(capacity.limits, num_blocks=blocks)
-        return attrs.evolve(capacity, limits=limits, max_model_len=context)
+        limits = attrs.evolve(capacity.limits, max_draft_rows=0)
+        return attrs.evolve(capacity, limits=limits, overlaps=self.backend.defaults.overlaps)
+
+    def _with_pools(
+        self,
+        model: Network,
+        capacity: Capacity,
+        kv_dtype: torch.dtype,
+        free_before: int,
+        weights: int,
+    ) -> Capacity:
+        def budget(demand: sizing.Demand) -> tuple[int, int]:
+            default, available = self.backend.memory.pool_bytes(demand, free_before)
+            if self.group is None:
+                return default, available
+            return self.group.all_reduce_min(default), self.group.all_reduce_min(available)
+
+        capacity = pools.fit_pools(model.cache_specs, kv_dtype, capacity, self.options, budget)
+        sizes = pools.describe(model.cache_specs, kv_dtype, capacity)
+        logger.info("Weights take %s. %s", sizing.in_gib(weights), sizes)
+        return capacity
 
     def _runner(
         self,

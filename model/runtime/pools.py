@@ -1,18 +1,197 @@
-"""Sizes and makes the pools of a network's caches."""
+"""Fits the pools of a network's caches, and the context, into the memory that is left."""
 
+import logging
+from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
+import attrs
 import torch
 
-from triolet.kernels.interface import Attention
-from triolet.model.networks.network import Network
+from triolet.arithmetic import ceil_div
+from triolet.kernels.interface import BLOCK_SIZE, KV_CODES, Attention
+from triolet.model.errors import LoadError
+from triolet.model.networks.network import CacheSpec, Network, RecurrentState
+from triolet.model.options import ModelOptions
 from triolet.model.runtime.interface import Capacity
+from triolet.model.runtime.sizing import GIB, Demand, in_gib
+from triolet.scheduler.batch import Limits
+from triolet.scheduler.state_slots import SLOTS_TO_START
+from triolet.scheduler.window_blocks import fewest_window_blocks
+
+logger = logging.getLogger("triolet.model")
+
+KV_DTYPES = {"int8": torch.int8, "fp8": torch.float8_e4m3fn}
+FEWEST_STATES = 6  # for one sequence, and snapshots of it
+SPARE_STATES = 32  # snapshots of idle conversations, however few sequences may run
+_HISTORY_BYTES = 4  # the KV pool's blocks hold the tokens too, so even a model with no KV has one
+
+
+@attrs.frozen
+class CacheBytes:
+    """What one rank's caches take."""
+
+    block: int  # of the KV pool
+    window_block: int
+    state: int
+    window: int  # the longest that slides
+
+    @classmethod
+    def of(cls, specs: Sequence[CacheSpec], dtype: torch.dtype, context: int) -> "CacheBytes":
+        def block(layer: Attention) -> int:
+            head = layer.head_size * dtype.itemsize + (4 if dtype in KV_CODES else 0)
+            return BLOCK_SIZE * (1 if layer.latent else 2) * layer.kv_heads * head
+
+        layers = [spec for spec in specs if isinstance(spec, Attention)]
+        sliding = [layer for layer in layers if layer.slides_within(context)]
+        windowed = sum(map(block, sliding))
+        shapes = [s for spec in specs if isinstance(spec, RecurrentState) for s in spec.shapes]
+        return cls(
+            block=sum(map(block, layers)) - windowed or BLOCK_SIZE * _HISTORY_BYTES,
+            window_block=windowed,
+            state=4 * sum(map(prod, shapes)),
+            window=max((layer.window or 0 for layer in sliding), default=0),
+        )
+
+    def total(self, blocks: int, window_blocks: int, states: int) -> int:
+        return blocks * self.block + window_blocks * self.window_block + states * self.state
+
+    def total_for(self, limits: Limits) -> int:
+        return self.total(limits.num_blocks, limits.num_window_blocks, limits.num_states)
 
 
 def new_caches(model: Network, capacity: Capacity, dtype: torch.dtype) -> list[Any]:
-    blocks = capacity.limits.num_blocks + 1  # and the null block
-    return [
-        model.kernels.new_cache(blocks, s, dtype)
-        for s in model.cache_specs
-        if isinstance(s, Attention)
-    ]
+    limits, kernels = capacity.limits, model.kernels
+
+    def new(spec: CacheSpec) -> Any:
+        if isinstance(spec, RecurrentState):
+            sizes = ((limits.num_states, *shape) for shape in spec.shapes)
+            return tuple(torch.empty(s, dtype=torch.float32, device=kernels.device) for s in sizes)
+        slides = limits.window and spec.slides_within(capacity.max_model_len)
+        blocks = limits.num_window_blocks if slides else limits.num_blocks
+        return kernels.new_cache(blocks + 1, spec, dtype)  # and the null block
+
+    return list(map(new, model.cache_specs))
+
+
+def with_trial_pools(capacity: Capacity, model: Network) -> Capacity:
+    """Small pools of the other kinds, for the steps that are run before memory is shared out."""
+    each = CacheBytes.of(model.cache_specs, torch.float32, capacity.max_model_len)
+    limits = attrs.evolve(
+        capacity.limits,
+        window=each.window,
+        num_window_blocks=capacity.limits.num_blocks if each.window else 0,
+        num_states=FEWEST_STATES if each.state else 0,
+    )
+    return attrs.evolve(capacity, limits=limits)
+
+
+def fit_pools(
+    specs: Sequence[CacheSpec],
+    dtype: torch.dtype,
+    capacity: Capacity,
+    options: ModelOptions,
+    budget: Callable[[Demand], tuple[int, int]],
+) -> Capacity:
+    """Pools that one sequence can fill alone, up to the context. `budget` gives their default
+    size together, and the most that they may have."""
+    wanted = capacity.max_model_len
+    while True:
+        each = CacheBytes.of(specs, dtype, context := capacity.max_model_len)
+        default, available = budget(_demand(each, capacity))
+        limits = _share_out(each, capacity, options, default)
+        tokens = limits.num_blocks * BLOCK_SIZE
+        if context > tokens and options.max_model_len is not None:
+            raise LoadError(f"--max-model-len {context} does not fit a KV pool of {tokens} tokens")
+        capacity = attrs.evolve(capacity, max_model_len=min(context, tokens))
+        # A window no longer slides once the context is as short, and that changes the sums.
+        if each == CacheBytes.of(specs, dtype, capacity.max_model_len):
+            break
+    if (needed := each.total_for(limits)) > available:
+        flag = "--max-model-len" if options.kv_cache_tokens is None else "--kv-cache-tokens"
+        states = f" with {limits.num_states} recurrent states" if each.state else ""
+        raise LoadError(
+            f"too little memory: a KV pool of {tokens} tokens{states} needs {in_gib(needed)} and "
+            f"{in_gib(available)} is left; free some, or lower {flag}"
+            + (" or --max-num-seqs" if each.state else "")
+        )
+    if capacity.max_model_len < wanted:
+        logger.warning(
+            "The context is lowered from %d to %d tokens, the size of the KV pool. "
+            "--kv-cache-tokens raises it.",
+            wanted,
+            capacity.max_model_len,
+        )
+    return attrs.evolve(capacity, limits=limits)
+
+
+def describe(specs: Sequence[CacheSpec], dtype: torch.dtype, capacity: Capacity) -> str:
+    limits, each = capacity.limits, CacheBytes.of(specs, dtype, capacity.max_model_len)
+    tokens, size = limits.num_blocks * BLOCK_SIZE, in_gib(limits.num_blocks * each.block)
+    text = f"The KV pool holds {tokens} tokens in {size}; the context is {capacity.max_model_len}."
+    if blocks := limits.num_window_blocks:
+        size = in_gib(blocks * each.window_block)
+        text += f" Sliding-window layers hold {blocks * BLOCK_SIZE} tokens in {size}."
+    if slots := limits.num_states:
+        text += (
+            f" {slots} recurrent states take {in_gib(slots * each.state)}: up to "
+            f"{limits.max_num_seqs} sequences run at once, and the rest are the prefix cache's."
+        )
+    return text
+
+
+def _demand(each: CacheBytes, capacity: Capacity) -> Demand:
+    blocks, most = ceil_div(capacity.max_model_len, BLOCK_SIZE), capacity.limits.max_num_seqs
+    alone = each.total(blocks, min(blocks, fewest_window_blocks(each.window, BLOCK_SIZE)), 0)
+    states = _useful_states(each, most)
+    return Demand(
+        context=alone + min(GIB, states * each.state),
+        running=each.total(most * blocks, _useful_window_blocks(each, capacity), states),
+    )
+
+
+def _useful_states(each: CacheBytes, sequences: int) -> int:
+    """Each sequence's own, its latest snapshot and the next, and some for idle conversations."""
+    return 3 * sequences + SPARE_STATES if each.state else 0
+
+
+def _useful_window_blocks(each: CacheBytes, capacity: Capacity) -> int:
+    """Every sequence's window, as much again for the prefix cache, and steps in flight."""
+    one = fewest_window_blocks(each.window, BLOCK_SIZE)
+    steps = 4 * ceil_div(capacity.max_num_batched_tokens, BLOCK_SIZE)
+    return 2 * capacity.limits.max_num_seqs * one + steps if each.window else 0
+
+
+def _share_out(each: CacheBytes, capacity: Capacity, options: ModelOptions, budget: int) -> Limits:
+    sequences, states = capacity.limits.max_num_seqs, 0
+    context = ceil_div(capacity.max_model_len, BLOCK_SIZE)
+    if each.state:  # from a quarter to a half, leaving room for one context if that can be done
+        share = min(budget // 2, max(budget // 4, budget - context * each.block))
+        states = max(FEWEST_STATES, min(_useful_states(each, sequences), share // each.state))
+        if options.max_num_seqs is None:
+            sequences = min(sequences, states * 2 // 3)
+        states = max(states, sequences + 2 * SLOTS_TO_START)
+        budget = max(0, budget - states * each.state)
+
+    fewest = fewest_window_blocks(each.window, BLOCK_SIZE) if each.window else 0
+    windows = _useful_window_blocks(each, capacity)
+    if options.kv_cache_tokens is not None:
+        blocks = options.kv_cache_tokens // BLOCK_SIZE
+    else:
+        # Short sequences need as many blocks of each kind. Holding a quarter back from the windows
+        # gives the other layers' pool much more, since those layers are usually few.
+        alike = budget // (each.block + each.window_block)
+        has_others = each.block > BLOCK_SIZE * _HISTORY_BYTES
+        windows = min(windows, max(fewest, alike * (3 if has_others else 4) // 4))
+        blocks = max(alike, (budget - windows * each.window_block) // each.block)
+        if each.window or each.state:  # what they left over may be more than it can use
+            blocks = min(blocks, 2 * sequences * context)
+        blocks = max(blocks, ceil_div(options.max_model_len or 1, BLOCK_SIZE))
+    return attrs.evolve(
+        capacity.limits,
+        max_num_seqs=sequences,
+        num_blocks=blocks,
+        window=each.window,
+        num_window_blocks=min(windows, blocks),
+        num_states=states,
+    )

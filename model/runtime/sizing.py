@@ -1,24 +1,28 @@
-"""Fits the KV pool and the context into the memory that is left."""
+"""How much memory the weights need, and how much the pools get by default."""
 
 import logging
 
 import attrs
 
-from triolet.arithmetic import ceil_div, round_up
-from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.errors import LoadError
 from triolet.model.networks.architecture import Architecture
 from triolet.model.networks.rotary import short_context
-from triolet.model.networks.shard import Shard
 from triolet.model.options import ModelOptions
 from triolet.model.quantization.quantize import BYTES_PER_WEIGHT
-from triolet.model.runtime.interface import Capacity
 
 logger = logging.getLogger("triolet.model")
 
 GIB = 2**30
 MODEST_POOL = 2 * GIB
 GRAPH_RESERVE = GIB  # graphs are captured after the pool is made, since they hold its address
+
+
+@attrs.frozen
+class Demand:
+    """The bytes that the pools would need."""
+
+    context: int  # for one whole context
+    running: int  # for all that the running sequences could hold
 
 
 def in_gib(size: int) -> str:
@@ -35,20 +39,10 @@ def weight_bytes(arch: Architecture, float_bytes: int, quantization: str | None)
     return int(arch.layer_parameters * layers + arch.table_parameters * tables)
 
 
-def token_bytes(shard: Shard, element_bytes: int) -> int:
-    """One token's K and V on one rank."""
-    return 2 * len(shard.arch.layers) * len(shard.kv_heads) * shard.arch.head_size * element_bytes
-
-
 def default_gpu_pool(total: int, free_before: int, free_after: int, utilization: float) -> int:
     """What is left of this engine's share, given the free memory before loading and at its peak."""
     share = int(total * utilization) - (free_before - free_after)
     return max(0, min(share, free_after) - GRAPH_RESERVE)
-
-
-def running_tokens(capacity: Capacity) -> int:
-    """The most that the running sequences could hold."""
-    return capacity.limits.max_num_seqs * round_up(capacity.max_model_len, BLOCK_SIZE)
 
 
 def wanted_context(architecture: Architecture, options: ModelOptions) -> int:
@@ -71,30 +65,3 @@ def wanted_context(architecture: Architecture, options: ModelOptions) -> int:
 def default_cpu_pool(available: int, context_bytes: int) -> int:
     """Modest, so that a laptop stays usable; larger only to hold one whole context."""
     return max(min(MODEST_POOL, available // 2), min(context_bytes, available // 4))
-
-
-def fit_pool(
-    options: ModelOptions, context: int, token_bytes: int, default_bytes: int, available: int
-) -> tuple[int, int]:
-    """The number of blocks, and the context, which one sequence can then fill alone."""
-    if options.kv_cache_tokens is not None:
-        flag, blocks = "--kv-cache-tokens", options.kv_cache_tokens // BLOCK_SIZE
-    else:
-        needed = ceil_div(options.max_model_len or 1, BLOCK_SIZE)
-        flag, blocks = "--max-model-len", max(needed, default_bytes // token_bytes // BLOCK_SIZE)
-    tokens = blocks * BLOCK_SIZE
-    if tokens * token_bytes > available:
-        raise LoadError(
-            f"too little memory: a KV pool of {tokens} tokens needs {in_gib(tokens * token_bytes)} "
-            f"and {in_gib(available)} is left; free some, or lower {flag}"
-        )
-    if context > tokens:
-        if options.max_model_len is not None:
-            raise LoadError(f"--max-model-len {context} does not fit a KV pool of {tokens} tokens")
-        logger.warning(
-            "The context is lowered from %d to %d tokens, the size of the KV pool. "
-            "--kv-cache-tokens raises it.",
-            context,
-            tokens,
-        )
-    return blocks, min(context, tokens)

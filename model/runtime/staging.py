@@ -3,9 +3,9 @@
 from array import array
 from bisect import bisect_left
 from collections.abc import Sequence
-from functools import cache
-from itertools import chain
-from typing import Literal, NamedTuple
+from functools import cache, partial
+from itertools import accumulate, chain
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from triolet.arithmetic import ceil_div, round_up
 from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.runtime.interface import Capacity
-from triolet.scheduler.batch import PLACEHOLDER, Batch
+from triolet.scheduler.batch import PLACEHOLDER, Batch, StateStep
 
 Replay = Literal["exact", "padded", "off"]
 """Whether a step is captured and replayed: at its own size, padded to a bucket, or not at all."""
@@ -36,21 +36,29 @@ class Sections(NamedTuple):
     slots: int
     table_starts: int
     span_starts: int
-    tables: int
+    # Empty unless the model has such layers:
+    window_slots: int
+    window_table_starts: int
+    sources: int
+    targets: int
+    snapshots: int
+    repeats: int
+    tables: int  # of the KV pool, and then of the window pool
 
 
 def sections_of(capacity: Capacity, rows: int) -> Sections:
-    def aligned(words: int) -> int:  # Triton compiles again for an address of another alignment
-        return round_up(words, 4)
-
-    first, each = aligned(capacity.limits.max_logit_rows), aligned(rows)
-    return Sections._make([0, *range(first, first + 5 * each, each), first + 5 * each + 4])
+    limits = capacity.limits
+    windowed, stateful = (rows if has else 0 for has in (limits.window, limits.num_states))
+    sizes = [limits.max_logit_rows, *[rows] * 4, rows + 1, *[windowed] * 2, *[stateful] * 4]
+    # Triton compiles again for an address of another alignment.
+    return Sections._make(accumulate((round_up(size, 4) for size in sizes), initial=0))
 
 
 def most_words(capacity: Capacity) -> int:
-    tables = capacity.limits.max_num_seqs * ceil_div(capacity.max_model_len, BLOCK_SIZE)
-    rows = capacity.max_num_batched_tokens
-    return sections_of(capacity, rows).tables + tables + rows  # a row of padding has a table too
+    limits, rows = capacity.limits, capacity.max_num_batched_tokens
+    tables = limits.max_num_seqs * ceil_div(capacity.max_model_len, BLOCK_SIZE)
+    tables += rows  # a row of padding has a table too
+    return sections_of(capacity, rows).tables + tables * (2 if limits.window else 1)
 
 
 @cache
@@ -69,15 +77,31 @@ class Staged(NamedTuple):
     table_starts: NDArray[np.int_]
 
 
+class _TableJoiner:
+    """A table changes once in 16 tokens, so its bytes are kept from the step before."""
+
+    def __init__(self) -> None:
+        self._tables: dict[int, tuple[tuple[int, ...], bytes]] = {}
+
+    def join(self, keys: Sequence[int], tables: Sequence[tuple[int, ...]]) -> NDArray[np.int32]:
+        entries = [
+            old if old is not None and old[0] is table else (table, array("i", table).tobytes())
+            for old, table in zip(map(self._tables.get, keys), tables, strict=True)
+        ]
+        self._tables = dict(zip(keys, entries, strict=True))
+        return np.frombuffer(b"".join([packed for _, packed in entries]), np.int32)
+
+
 class Stager:
     """Writes each batch into the input buffer, padded if it is to be."""
 
     def __init__(self, capacity: Capacity, replay: Replay) -> None:
         self._capacity = capacity
         self._replay = replay
-        # Both describe only the latest batch, so a sequence that leaves needs no release.
+        # These describe only the latest batch, so a sequence that leaves needs no release.
         self._logit_ends: dict[int, int] = {}
-        self._tables: dict[int, tuple[tuple[int, ...], bytes]] = {}
+        self._tables, self._window_tables = _TableJoiner(), _TableJoiner()
+        self._sections_of = cache(partial(sections_of, capacity))
 
     def stage(self, batch: Batch, out: NDArray[np.int32]) -> Staged:
         keys, limits = batch.sequence_ids, self._capacity.limits
@@ -91,25 +115,42 @@ class Stager:
         tokens = np.array(list(chain.from_iterable(runs)))
         self._logit_ends = dict(zip(keys, logit_ends.tolist(), strict=True))
 
-        tables = np.frombuffer(self._join_tables(keys, batch.blocks), np.int32)
         table_starts = (table_ends - table_lengths).repeat(lengths)
         positions = np.arange(len(tokens)) + (batch.starts + lengths - ends).repeat(lengths)
-        slots = tables[table_starts + positions // BLOCK_SIZE] * BLOCK_SIZE + positions % BLOCK_SIZE
         logit_rows = np.arange(logit_ends[-1]) + (ends - logit_ends).repeat(logit_counts)
 
         decoding, most = len(tokens) == len(keys), self._capacity.max_num_batched_tokens
         rows = self._padded(len(tokens), limits.max_num_seqs if decoding else most)
         logit_count = self._padded(len(logit_rows), min(most, limits.max_logit_rows))
-        at, words = sections_of(self._capacity, rows), len(tables) + rows - len(tokens)
-        if self._replay == "padded":  # with rows in the null block, which follows the pool
+        at = self._sections_of(rows)
+        if self._replay == "padded":
             out[: at.slots] = 0
-            out[at.slots : at.table_starts] = limits.num_blocks * BLOCK_SIZE
-            out[at.table_starts : at.table_starts + rows] = np.arange(words - rows, words)
-            out[at.tables + len(tables) : at.tables + words] = limits.num_blocks
-        out[at.span_starts : at.tables] = len(tokens)
-        columns = logit_rows, tokens, positions, slots, table_starts, ends - lengths, tables
-        for start, values in zip(at, columns, strict=True):
-            out[start : start + len(values)] = values
+        out[at.span_starts : at.window_slots] = len(tokens)
+        _write(out, (at.logit_rows, logit_rows), (at.tokens, tokens), (at.positions, positions))
+        _write(out, (at.span_starts, ends - lengths))
+
+        tables = self._tables.join(keys, batch.blocks)
+        pools = [(at.slots, at.table_starts, tables, limits.num_blocks)]
+        if blocks := limits.num_window_blocks:
+            # A trial batch, which no scheduler planned, has no tables or states but its blocks.
+            own = batch.window_blocks
+            tables = self._window_tables.join(keys, own) if own else tables % blocks
+            pools.append((at.window_slots, at.window_table_starts, tables, blocks))
+        entries, offsets = table_starts + positions // BLOCK_SIZE, positions % BLOCK_SIZE
+        words = 0
+        for slots_at, starts_at, tables, null_block in pools:
+            slots = tables[entries] * BLOCK_SIZE + offsets
+            _write(out, (slots_at, slots), (starts_at, table_starts + words))
+            _write(out, (at.tables + words, tables))
+            words += len(tables)
+            if padding := rows - len(tokens):  # in the null block, which follows the pool
+                out[slots_at + len(tokens) : slots_at + rows] = null_block * BLOCK_SIZE
+                out[starts_at + len(tokens) : starts_at + rows] = np.arange(words, words + padding)
+                out[at.tables + words : at.tables + words + padding] = null_block
+                words += padding
+        if limits.num_states:
+            steps = batch.states or _trial_states(batch, limits.num_states)
+            _write_states(out, at, steps, ends - lengths, lengths)
         shape = StepShape(rows, logit_count, at.tables + words, decoding, self._replay != "off")
         return Staged(shape, positions[logit_rows] + 1, table_starts[logit_rows])
 
@@ -119,14 +160,33 @@ class Stager:
         buckets = buckets_up_to(most)
         return buckets[bisect_left(buckets, rows)]
 
-    def _join_tables(self, keys: Sequence[int], tables: Sequence[tuple[int, ...]]) -> bytes:
-        """A table changes once in 16 tokens, so its bytes are kept from the step before."""
-        entries = [
-            old if old is not None and old[0] is table else (table, array("i", table).tobytes())
-            for old, table in zip(map(self._tables.get, keys), tables, strict=True)
-        ]
-        self._tables = dict(zip(keys, entries, strict=True))
-        return b"".join([packed for _, packed in entries])
+
+def _write(out: NDArray[np.int32], *columns: tuple[int, NDArray[Any]]) -> None:
+    for start, values in columns:
+        out[start : start + len(values)] = values
+
+
+def _write_states(
+    out: NDArray[np.int32],
+    at: Sections,
+    steps: Sequence[StateStep],
+    firsts: NDArray[np.int_],
+    lengths: NDArray[np.int_],
+) -> None:
+    sources, targets, snapshots, repeats = zip(*steps, strict=True)
+    out[at.sources : at.repeats], out[at.repeats : at.tables] = -1, 0
+    _write(
+        out, (at.sources, np.repeat(sources, lengths)), (at.targets, np.repeat(targets, lengths))
+    )
+    out[at.repeats + firsts] = repeats
+    for first, own in zip(firsts.tolist(), snapshots, strict=True):
+        for row, slot in own:
+            out[at.snapshots + first + row] = slot
+
+
+def _trial_states(batch: Batch, slots: int) -> list[StateStep]:
+    spans = zip(batch.sequence_ids, batch.starts, strict=True)
+    return [StateStep(key % slots if start else -1, key % slots) for key, start in spans]
 
 
 def spans_of(capacity: Capacity, rows: int) -> int:

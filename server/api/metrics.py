@@ -76,14 +76,17 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         now = self._core.statistics()
-        usage, cached = (
-            n / now.kv_blocks_total for n in (now.kv_blocks_used, now.kv_blocks_cached)
+        cached = now.kv_blocks_cached / now.kv_blocks_total
+        usage = max(
+            now.kv_blocks_used / now.kv_blocks_total,
+            now.window_blocks_used / max(1, now.window_blocks_total),
+            now.states_used / max(1, now.states_total),
         )
         for name, meaning, value in (
             ("num_requests_running", "Sequences that hold KV blocks.", now.running),
             ("num_requests_prefilling", "Those of them still reading a prompt.", now.prefilling),
             ("num_requests_waiting", "Sequences in the queue.", now.waiting),
-            ("kv_cache_usage_perc", "Share of the KV pool in use, from 0 to 1.", usage),
+            ("kv_cache_usage_perc", "Share of the fullest pool in use, from 0 to 1.", usage),
             ("kv_cache_cached_perc", "Share that is free and holds a cached prefix.", cached),
         ):
             yield self._family(GaugeMetricFamily, name, meaning, [({}, value)])

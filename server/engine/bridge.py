@@ -182,9 +182,9 @@ class Bridge:
                 nursery.cancel_scope.cancel()
         self.ended.set()
         if self.loaded.is_set():
-            self._statistics = attrs.evolve(
-                self._statistics, running=0, prefilling=0, kv_blocks_used=0, kv_blocks_cached=0
-            )
+            held = "kv_blocks_used", "kv_blocks_cached", "window_blocks_used", "states_used"
+            emptied = dict.fromkeys(("running", "prefilling", *held), 0)
+            self._statistics = attrs.evolve(self._statistics, **emptied)
         for sequence_id in list(self._leases):
             self._end_lease(sequence_id)
         self.loaded.set()

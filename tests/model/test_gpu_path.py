@@ -39,7 +39,7 @@ from triolet.model.runtime import backends, selfcheck, staging
 from triolet.model.runtime.device_memory import GpuMemory
 from triolet.model.runtime.interface import Draws, SamplerSettings, StepOutOfMemory, logit_bias
 from triolet.model.runtime.loader import open_runner
-from triolet.model.runtime.sizing import GIB, GRAPH_RESERVE
+from triolet.model.runtime.sizing import GIB, GRAPH_RESERVE, Demand
 from triolet.model.runtime.streams import CpuStream
 from triolet.scheduler.batch import PLACEHOLDER, Batch, Span
 
@@ -216,11 +216,11 @@ async def test_wrong_sampling_stops_the_start(tiny_model, monkeypatch):
 
 def test_a_gpus_pool_is_no_larger_than_is_useful_and_leaves_room_for_the_graphs(monkeypatch):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (70 * GIB, 80 * GIB))
-    capacity = FakeRunner(max_num_seqs=256).capacity
 
     def sizes(token_bytes, **options):
         memory = GpuMemory(torch.device("cuda"), ModelOptions(**options))
-        return memory.pool_bytes(capacity, token_bytes, free_before=79 * GIB)
+        demand = Demand(2048 * token_bytes, 256 * 2048 * token_bytes)
+        return memory.pool_bytes(demand, free_before=79 * GIB)
 
     share = int(80 * GIB * ModelOptions().gpu_memory_utilization) - 9 * GIB - GRAPH_RESERVE
     assert sizes(256) == (2 * 256 * 2048 * 256, share)

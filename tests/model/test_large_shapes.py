@@ -8,7 +8,9 @@ from triolet.kernels.plain import PlainKernels
 from triolet.model.checkpoint.parameter_reader import ParameterReader
 from triolet.model.networks.families import describe
 from triolet.model.networks.shard import Shard
+from triolet.model.networks.transformer import Transformer
 from triolet.model.runtime import sizing
+from triolet.model.runtime.pools import CacheBytes
 
 GIB = 2**30
 LARGE = {"hidden_size": 8192, "num_hidden_layers": 80, "num_attention_heads": 64}
@@ -46,11 +48,12 @@ def test_a_rank_reads_every_name_and_only_its_share(name):
     arch, source = describe(config), MetaTensors(config)
     total = sum(tensor.nbytes for tensor in source.tensors.values())
     kernels, shard = PlainKernels(torch.device("meta"), torch.bfloat16), Shard(arch, 7, 8)
-    ParameterReader(shard, source, kernels, 16).read_all(lambda: None)
+    parameters = ParameterReader(shard, source, kernels, 16).read_all(lambda: None)
     assert not source.unread
     assert sizing.weight_bytes(arch, 2, None) == pytest.approx(total, rel=1e-4)
     assert source.bytes_read == pytest.approx(total / 8, rel=0.01)
-    assert sizing.token_bytes(shard, 2) == 1024 * kib_per_token // 8
+    specs = Transformer(shard, parameters, kernels, 1, 1).cache_specs
+    assert CacheBytes.of(specs, torch.bfloat16, 16).block == 16 * 1024 * kib_per_token // 8
 
 
 def test_70b_in_four_bits_fits_one_80_gb_card_with_room_for_kv():

@@ -16,19 +16,28 @@ def expected_reply(job, model=babble):
 
 
 class Harness:
-    """A slot holds the whole prefix it was computed from, so wrongly shared KV is noticed."""
+    """A slot holds the whole prefix it was computed from, so wrongly shared KV is noticed. So does
+    a slot of the window pool, and a recurrent state. `kinds` are those fields of `Limits`."""
 
     def __init__(
-        self, blocks=64, size=4, sequences=8, logit_rows=8, draft_rows=0, model=babble, attention=0
+        self,
+        blocks=64,
+        size=4,
+        sequences=8,
+        logit_rows=8,
+        draft_rows=0,
+        model=babble,
+        attention=0,
+        **kinds,
     ):
-        limits = Limits(blocks, size, sequences, logit_rows, draft_rows, attention)
+        limits = Limits(blocks, size, sequences, logit_rows, draft_rows, attention, **kinds)
         self.scheduler = Scheduler(limits)
         self.model = model
         self.jobs, self.replies, self.endings, self.cached = {}, {}, {}, {}
         self.scored = Counter()
         self.rows = 0
         self.in_flight = []
-        self._slots = {}
+        self._slots, self._window_slots, self._states = {}, {}, {}
         self._latest = {}
 
     def add(self, prompt, max_tokens=4, **keywords):
@@ -56,6 +65,10 @@ class Harness:
         assert sum(span.logit_rows for span in batch.spans) <= self.scheduler.limits.max_logit_rows
         self.rows += rows
         drawn = {span.sequence_id: self._run(span) for span in batch.spans}
+        if self.scheduler.limits.window:
+            self._run_windows(batch)
+        if self.scheduler.limits.num_states:
+            self._run_states(batch)
         self._latest = {key: tokens[-1] for key, tokens in drawn.items() if tokens}
         self.in_flight.append((batch, [token for tokens in drawn.values() for token in tokens]))
         self.check()
@@ -76,6 +89,41 @@ class Harness:
             split = len(job.prompt) + 1
             drawn.append(self.model(list(prefix[1:split]), list(prefix[split:])))
         return drawn[len(drawn) - span.logit_rows :]
+
+    def _prefix(self, span, length):
+        """What its KV pool's slots say that the span's first tokens are."""
+        size = self.scheduler.limits.block_size
+        if not length:
+            return (self.jobs[span.sequence_id].cache_salt,)
+        return self._slots[span.blocks[(length - 1) // size], (length - 1) % size]
+
+    def _run_windows(self, batch):
+        size, window = self.scheduler.limits.block_size, self.scheduler.limits.window
+        tables = list(zip(batch.spans, batch.window_blocks, strict=True))
+        for span, table in tables:  # a layer stores every row before it attends
+            assert len(table) == len(span.blocks)
+            for at in range(span.start, span.end):
+                assert self.scheduler.cache.windows.pool.holders(table[at // size]) == 1
+                self._window_slots[table[at // size], at % size] = self._prefix(span, at + 1)
+        for span, table in tables:
+            for at in range(max(0, span.start + 1 - window), span.end):
+                assert self._window_slots[table[at // size], at % size] == self._prefix(
+                    span, at + 1
+                )
+
+    def _run_states(self, batch):
+        written = Counter()
+        for span, step in zip(batch.spans, batch.states, strict=True):
+            assert len(span.tokens) == 1 or not step.repeats
+            before = self._states[step.source] if step.source >= 0 else self._prefix(span, 0)
+            assert before == self._prefix(span, span.start + step.repeats)
+            assert len(dict(step.snapshots)) == len(step.snapshots)
+            for row, slot in (*step.snapshots, (len(span.tokens) - 1, step.target)):
+                assert 0 <= row < len(span.tokens)
+                self._states[slot] = self._prefix(span, span.start + row + 1)
+                written[slot] += 1
+        assert set(written.values()) <= {1}
+        assert not any(written[step.source] for step in batch.states if step.source != step.target)
 
     def commit(self):
         batch, sampled = self.in_flight.pop(0)
@@ -101,19 +149,31 @@ class Harness:
             self.scheduler.resume(key)
         for _ in range(5000):
             if len(self.endings) == len(self.jobs):
-                assert self.scheduler.statistics().kv_blocks_used == 0
+                now = self.scheduler.statistics()
+                assert now.kv_blocks_used == now.window_blocks_used == now.states_used == 0
                 return
             assert self.step(budget).spans, "there is work, and yet nothing was scheduled"
         raise AssertionError("it does not finish")
 
     def check(self):
-        scheduler, pool = self.scheduler, self.scheduler.pool
-        held = Counter(block for each in scheduler.running.values() for block in each.blocks)
-        assert [pool.holders(block) for block in range(pool.total)] == [
-            held[block] for block in range(pool.total)
-        ]
-        assert sorted([*held, *pool._blank, *pool._evictable]) == list(range(pool.total))
+        scheduler, running = self.scheduler, self.scheduler.running.values()
+        _check_pool(scheduler.pool, [each.blocks for each in running])
+        for kind in scheduler.cache.kinds:
+            _check_pool(kind.pool, map(kind.held, running))
+        if windows := scheduler.cache.windows:
+            limits = scheduler.limits
+            for each in running:
+                behind = max(0, each.computed + 1 - limits.window) // limits.block_size
+                assert len(windows.held(each)) == len(each.blocks) - behind
         assert not any(each.blocks for each in scheduler.waiting.values())
         assert len(scheduler.running) <= scheduler.limits.max_num_seqs
         live = sorted([*scheduler.running, *scheduler.waiting])
         assert live == [key for key in self.jobs if key not in self.endings]
+
+
+def _check_pool(pool, holdings):
+    held = Counter(block for blocks in holdings for block in blocks)
+    assert [pool.holders(block) for block in range(pool.total)] == [
+        held[block] for block in range(pool.total)
+    ]
+    assert sorted([*held, *pool._blank, *pool._evictable]) == list(range(pool.total))

@@ -6,6 +6,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from tests.scheduler.harness import Harness, expected_reply
 from tests.support.fake import babble
+from triolet.scheduler.window_blocks import fewest_window_blocks
 
 POOL_TOKENS = 32
 STEMS = [[], [0, 1, 2, 0], [0, 1, 2, 0, 1, 2, 0, 1], [0, 1, 2, 0, 2, 2, 2, 2, 1, 1, 1, 1]]
@@ -22,10 +23,15 @@ class Machine(RuleBasedStateMachine):
         sequences=st.integers(1, 5),
         draft_rows=st.sampled_from([0, 8]),
         attention=st.sampled_from([0, 0.5]),
+        window=st.sampled_from([0, 0, 1, 4, 6, 9]),
+        spare_window_blocks=st.sampled_from([0, 2, 9]),
+        states=st.sampled_from([0, 0, 0, 2, 5, 12]),
     )
-    def start(self, sequences, draft_rows, attention):
-        sizes = POOL_TOKENS // 4, 4, sequences, 5, draft_rows
-        self.harness = Harness(*sizes, mostly_cyclic, attention)
+    def start(self, sequences, draft_rows, attention, window, spare_window_blocks, states):
+        sizes = POOL_TOKENS // 4, 4, sequences, 5, 0 if states else draft_rows
+        blocks = fewest_window_blocks(window, 4) + spare_window_blocks if window else 0
+        kinds = {"window": window, "num_window_blocks": blocks, "num_states": states}
+        self.harness = Harness(*sizes, mostly_cyclic, attention, **kinds)
 
     @rule(
         stem=st.sampled_from(STEMS),
@@ -101,4 +107,4 @@ class Machine(RuleBasedStateMachine):
 
 
 TestScheduler = Machine.TestCase
-TestScheduler.settings = settings(max_examples=300, stateful_step_count=40)
+TestScheduler.settings = settings(max_examples=400, stateful_step_count=40)

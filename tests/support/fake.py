@@ -200,3 +200,4 @@ async def open_fake_engine(runner=None, *, tokenizer=None, end_tokens=(EOS,), **
 def assert_idle(engine):
     statistics = engine.statistics()
     assert (statistics.running, statistics.waiting, statistics.kv_blocks_used) == (0, 0, 0)
+    assert (statistics.window_blocks_used, statistics.states_used) == (0, 0)
