@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triolet.kernels.cpu import attention as paged
-from triolet.kernels.cpu import matmul, rowwise, sampling
+from triolet.kernels.cpu import kv_cache, matmul, rowwise, sampling
+from triolet.kernels.cpu.attention import attend
 from triolet.kernels.cpu.delta_rule import delta_rule
 from triolet.kernels.cpu.embedding import embed
+from triolet.kernels.cpu.latent_attention import attend_latents
 from triolet.kernels.cpu.memory import Arena, allocate
 from triolet.kernels.cpu.packing import Panels, pack
 from triolet.kernels.cpu.pool import Operation, Pool, Program
@@ -54,8 +55,8 @@ class CpuKernels:
     ) -> Panels:
         return pack(weights, biases, self._arena)
 
-    def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> paged.Cache:
-        return paged.new_cache(blocks, attention, dtype)
+    def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> kv_cache.Cache:
+        return kv_cache.new_cache(blocks, attention, dtype)
 
     def capture(self, step: Callable[[], None]) -> Callable[[], None]:
         self._captured = []
@@ -112,9 +113,14 @@ class CpuKernels:
         self._launch(rowwise.add(out, x, y, scale))
 
     def rotate_and_store(
-        self, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: paged.Cache
+        self, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: kv_cache.Cache
     ) -> None:
-        self._launch(paged.rotate_and_store(qkv, attention, layout, cache))
+        self._launch(kv_cache.rotate_and_store(qkv, attention, layout, cache))
+
+    def store_latents(
+        self, x: Tensor, attention: Attention, layout: BatchLayout, cache: kv_cache.Cache
+    ) -> None:
+        self._launch(kv_cache.store_latents(x, attention, layout, cache))
 
     def attend(
         self,
@@ -122,9 +128,12 @@ class CpuKernels:
         qkv: Tensor,
         attention: Attention,
         layout: BatchLayout,
-        cache: paged.Cache,
+        cache: kv_cache.Cache,
     ) -> None:
-        self._launch(paged.attend(out, qkv, attention, layout, cache))
+        if attention.latent:
+            self._launch(attend_latents(out, qkv, attention, layout, cache, self._pool.threads))
+        else:
+            self._launch(attend(out, qkv, attention, layout, cache))
 
     def convolve(
         self, out: Tensor, x: Tensor, taps: Tensor, layout: BatchLayout, states: Tensor

@@ -25,7 +25,7 @@ from triolet.kernels.cpu.memory import allocate
 from triolet.kernels.cpu.native import atomic_add, atomic_load, atomic_store, pointer, shifted
 
 # An operation is this many int64: its function, its number of tasks, then its arguments.
-OPERATION_WORDS = 24
+OPERATION_WORDS = 32
 
 # The shared state, in int64. Words that different threads write are two cache lines apart.
 THREADS, SCRATCH, SCRATCH_BYTES, WAKE_WRITER, CLOSED = range(5)
@@ -161,6 +161,7 @@ class Pool:
     """The thread that calls `run` is one of the `threads`."""
 
     def __init__(self, threads: int) -> None:
+        self.threads = threads
         self._lead, follow = _without_gil(compiled(_lead)), _without_gil(compiled(_follow))
         self._state = allocate(8 * (RANGES + threads * RANGE_STRIDE)).numpy().view(np.int64)
         self._address = _word(self._state)
@@ -183,7 +184,7 @@ class Pool:
     def run(self, program: Program) -> None:
         if program.scratch_bytes > self._scratch_bytes:
             self._scratch_bytes = round_up(program.scratch_bytes, 4096)
-            self._scratch = allocate(self._scratch_bytes * (len(self._workers) + 1))
+            self._scratch = allocate(self._scratch_bytes * self.threads)
             self._state[SCRATCH] = self._scratch.data_ptr()
             self._state[SCRATCH_BYTES] = self._scratch_bytes
         self._lead(self._address, program.address, 0)

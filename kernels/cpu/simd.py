@@ -87,6 +87,22 @@ def _emit_power_of_two(builder: Any, exponent: Any) -> Any:
     return builder.bitcast(builder.shl(biased, _INTS([23] * LANES)), _FLOATS)
 
 
+def _emit_fp8_codes(builder: Any, x: Any) -> Any:
+    """The byte of the nearest E4M3 number, read as signed. `x` is within its range."""
+    size = call(builder, "llvm.fabs.v16f32", _FLOATS, x)
+    # Adding 2^20 times a number's power of two rounds it to three bits, and leaves them lowest.
+    floored = builder.bitcast(_emit_larger(builder, size, _FLOATS([2.0**-6] * LANES)), _INTS)
+    exponent = builder.lshr(floored, _INTS([23] * LANES))
+    offset = builder.shl(builder.add(exponent, _INTS([20] * LANES)), _INTS([23] * LANES))
+    moved = builder.bitcast(builder.fadd(size, builder.bitcast(offset, _FLOATS)), _INTS)
+    binade = builder.shl(builder.sub(exponent, _INTS([127 - 6] * LANES)), _INTS([3] * LANES))
+    code = builder.add(builder.sub(moved, offset), binade)
+    is_negative = builder.fcmp_ordered("<", x, _FLOATS(None))
+    signed = builder.select(is_negative, builder.sub(code, _INTS([128] * LANES)), code)
+    return builder.sitofp(signed, _FLOATS)
+
+
+fp8_codes = _lanewise("fp8_codes", _emit_fp8_codes)
 splat = _lanewise("splat", lambda _, value: value)
 fma = _lanewise("fma", emit_fma)
 larger = _lanewise("larger", _emit_larger)  # the second, if either is NaN

@@ -25,7 +25,6 @@ PANEL = 2 * LANES
 FLOAT32, FLOAT16, BFLOAT16, SCALED_INT8, SCALED_FP8, SCALED_INT4 = range(6)
 TABLE_E4M3, TABLE_E8M0, TABLE_FLOAT32 = TABLE_FORMS = range(6, 9)  # by the type of their scales
 INT8, INT4 = range(9, 11)
-ELEMENT_BYTES = (4, 2, 2)
 
 
 class Tile:
@@ -49,7 +48,7 @@ class Tile:
             return self.load(address, F32, 4, offset)
         return self.builder.fpext(self.load(address, ir.HalfType(), 2, offset), self.floats)
 
-    def load_fp8(self, address: Any, offset: int) -> Any:
+    def load_fp8(self, address: Any, offset: Any) -> Any:
         """E4M3, read with float16's exponent bias, which leaves it 256 times too small."""
         b = self.builder
         wide = b.sext(self.load(address, I8, 1, offset), ir.VectorType(I16, self.width))

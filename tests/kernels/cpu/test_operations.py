@@ -5,10 +5,12 @@ import platform
 import pytest
 import torch
 
+from tests.support import kernel_cases_attention as attention
 from tests.support import kernel_cases_recurrence as recurrence
 from tests.support import kernel_cases_rowwise as rowwise
 from tests.support.kernel_cases import poisoned
 from tests.support.kernel_cases_recurrence import Piece
+from triolet.kernels.interface import KV_CODES
 
 pytestmark = pytest.mark.parametrize("kernels", ["numba"], indirect=True)
 
@@ -34,6 +36,13 @@ def test_routing(kernels, rule):
     routing = rowwise.run_route(kernels, poisoned(1, 42), rowwise.routing_rule(rule, 42, True), 5)
     assert len(set(routing.experts[0].tolist()) & set(range(42))) == 5
     assert routing.weights.isnan().all()
+
+
+@pytest.mark.parametrize("kv_dtype", [torch.float32, torch.float16, *KV_CODES], ids=str)
+@pytest.mark.parametrize("variant", attention.VARIANTS)
+def test_attention(kernels, variant, kv_dtype):
+    attention.check_variant(kernels, variant, kv_dtype)
+    attention.check_same_bits(kernels, variant, kv_dtype)
 
 
 @pytest.mark.parametrize("layer", LAYERS)
