@@ -10,6 +10,7 @@ DType = Literal["auto", "bfloat16", "float16", "float32"]
 KernelChoice = Literal["auto", "cpu", "triton", "torch"]
 KvCacheDType = Literal["auto", "int8", "fp8"]
 LoadFormat = Literal["auto", "dummy"]
+ModelImpl = Literal["auto", "native", "transformers"]
 Quantization = Literal["int8", "int4"]
 Speculation = Literal["off", "ngram"]
 
@@ -22,6 +23,11 @@ class ModelOptions:
     dtype: DType = option("auto", "Type of the weights; auto keeps the stored one.", one_of(DType))
     device: str = option("auto", "auto, cpu, cuda or cuda:N.")
     kernels: KernelChoice = option("auto", "The kernel back end.", one_of(KernelChoice))
+    model_impl: ModelImpl = option(
+        "auto",
+        "native is Triolet's own transformer; auto falls back on transformers' module.",
+        one_of(ModelImpl),
+    )
     quantization: Quantization | None = option(
         None, "Quantize the weights while loading.", one_of(Quantization)
     )

@@ -11,8 +11,8 @@ from triolet.model.checkpoint.config import read_config
 from triolet.model.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, shard_names
 from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.architecture import Architecture
-from triolet.model.networks.families import describe
-from triolet.model.networks.shard import check_ranks
+from triolet.model.networks.choice import choose_implementation
+from triolet.model.networks.fallback.description import ModuleDescription
 from triolet.model.options import ModelOptions
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
@@ -26,7 +26,7 @@ class Checkpoint:
     """A model that is on disk and can be run."""
 
     folder: Path
-    architecture: Architecture
+    architecture: Architecture | ModuleDescription
     has_tokenizer: bool  # only a dummy may lack one
 
 
@@ -44,8 +44,7 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
             raise LoadError(f"{name} is not a folder")
         folder = _download(name, options.revision, _SMALL_FILES, _NoBar)
     # Before the weights, so that nobody downloads a model only to have it refused.
-    architecture = describe(read_config(folder))
-    check_ranks(architecture, options.tensor_parallel_size)
+    architecture = choose_implementation(read_config(folder), options)
     has_tokenizer = any((folder / file).exists() for file in _TOKENIZER_FILES)
     if options.load_format != "dummy":
         if not has_tokenizer:

@@ -12,7 +12,7 @@ import torch
 from triolet.kernels.interface import Kernels
 from triolet.kernels.plain import PlainKernels
 from triolet.model.errors import LoadError, one_line
-from triolet.model.networks.architecture import Architecture
+from triolet.model.networks.description import ModelDescription
 from triolet.model.options import ModelOptions, Speculation
 from triolet.model.parallel.membership import Membership
 from triolet.model.runtime import machine, sizing
@@ -82,7 +82,7 @@ class Backend:
         return False
 
     def weight_bytes(
-        self, arch: Architecture, stored: torch.dtype, quantization: str | None
+        self, arch: ModelDescription, stored: torch.dtype, quantization: str | None
     ) -> int:
         """The torch kernels hold every weight as a float, quantized or not."""
         return (arch.layer_parameters + arch.table_parameters) * self.kernels.dtype.itemsize
@@ -103,7 +103,7 @@ class Backend:
 
 class CpuBackend(Backend):
     def weight_bytes(
-        self, arch: Architecture, stored: torch.dtype, quantization: str | None
+        self, arch: ModelDescription, stored: torch.dtype, quantization: str | None
     ) -> int:
         return sizing.weight_bytes(arch, stored.itemsize, quantization)
 
@@ -117,7 +117,7 @@ class TritonBackend(Backend):
         return self.kernels.card.has_fp8
 
     def weight_bytes(
-        self, arch: Architecture, stored: torch.dtype, quantization: str | None
+        self, arch: ModelDescription, stored: torch.dtype, quantization: str | None
     ) -> int:
         return sizing.weight_bytes(arch, self.kernels.dtype.itemsize, quantization)
 
@@ -145,7 +145,7 @@ def choose_device(options: ModelOptions, member: Membership) -> torch.device:
 
 @contextmanager
 def open_backend(
-    options: ModelOptions, member: Membership, arch: Architecture, stored: torch.dtype
+    options: ModelOptions, member: Membership, arch: ModelDescription, stored: torch.dtype
 ) -> Iterator[Backend]:
     """A back end that was asked for by name runs, or this raises."""
     device = choose_device(options, member)

@@ -16,6 +16,8 @@ from triolet.model.checkpoint.locate import Checkpoint
 from triolet.model.checkpoint.parameter_reader import ParameterReader
 from triolet.model.checkpoint.tensors import DummyTensors, StoredTensors, TensorSource
 from triolet.model.errors import LoadError, one_line
+from triolet.model.networks.architecture import Architecture
+from triolet.model.networks.fallback.description import ModuleDescription
 from triolet.model.networks.network import Network
 from triolet.model.networks.shard import Shard
 from triolet.model.networks.transformer import Transformer
@@ -26,6 +28,7 @@ from triolet.model.runtime import machine, pools, selfcheck, sizing, warmup
 from triolet.model.runtime.backends import Backend, open_backend
 from triolet.model.runtime.executor import Executor
 from triolet.model.runtime.interface import Capacity, StepOutOfMemory
+from triolet.model.runtime.module_loader import load_module
 from triolet.model.runtime.runner import ModelRunner
 from triolet.model.runtime.staging import Replay
 from triolet.scheduler.batch import Limits
@@ -61,9 +64,9 @@ def open_runner(
             )
             joined(group)
         stack.callback(backend.drop_captures)  # NCCL cannot close while a graph holds a collective
-        shard = Shard(checkpoint.architecture, member.rank, member.size)
+        arch = checkpoint.architecture
         try:
-            runner = Loader(shard, source, options, backend, member, group, check_stop).load()
+            runner = Loader(arch, source, options, backend, member, group, check_stop).load()
         except (torch.OutOfMemoryError, StepOutOfMemory) as error:
             cause = one_line(error.__cause__ or error)[:120]
             raise LoadError(f"too little GPU memory ({cause}); {_SAVES_MEMORY}") from error
@@ -87,7 +90,7 @@ def _open_source(checkpoint: Checkpoint, options: ModelOptions) -> TensorSource:
 class Loader:
     """Loads one rank: checks that the weights fit, reads them, sizes the KV pool and warms up."""
 
-    shard: Shard
+    arch: Architecture | ModuleDescription
     source: TensorSource
     options: ModelOptions
     backend: Backend
@@ -95,29 +98,46 @@ class Loader:
     group: TensorParallelGroup | None
     check_stop: Callable[[], None]
 
+    @property
+    def shard(self) -> Shard:
+        assert isinstance(self.arch, Architecture)
+        return Shard(self.arch, self.member.rank, self.member.size)
+
     def load(self) -> ModelRunner:
         backend, capacity = self.backend, self._trial_capacity()
-        kernels, memory = backend.kernels, backend.memory
+        memory = backend.memory
         memory.release_spare()
         free_before = memory.free()
         weights = self._check_weights_fit(free_before)
-        if self.backend.is_triton:
-            self.check_kernels(capacity)
-        parameters = self._reader(kernels, capacity).read_all(self.check_stop)
-        rows, logit_rows = capacity.max_num_batched_tokens, capacity.limits.max_logit_rows
-        model = Transformer(self.shard, parameters, kernels, rows, logit_rows, self.group)
-        kv_dtype = self._kv_dtype(backend.kv_dtype(self.options, parameters.kv_bound))
+        model, kv_bound = self._network(capacity)
+        kv_dtype = self._kv_dtype(backend.kv_dtype(self.options, kv_bound))
         capacity = self._without_unsafe_drafts(pools.with_trial_pools(capacity, model))
         if backend.is_gpu:
             memory.release_spare()  # torch keeps all that it takes from here on: the peak
             warmup.run_largest_step(self._runner(model, capacity, kv_dtype, "off"))
         capacity = self._with_pools(model, capacity, kv_dtype, free_before, weights)
         replay: Replay = "exact"
-        if backend.defaults.pads:
+        if isinstance(self.arch, ModuleDescription):
+            replay = "off"
+        elif backend.defaults.pads:
             replay = "off" if self.options.enforce_eager else "padded"
         runner = self._runner(model, capacity, kv_dtype, replay)
         self._warm_up(runner, replay)
         return runner
+
+    def _network(self, capacity: Capacity) -> tuple[Network, torch.Tensor]:
+        """With its weights read, and a bound on its keys and values."""
+        backend, logit_rows = self.backend, capacity.limits.max_logit_rows
+        if isinstance(self.arch, ModuleDescription):
+            given = self.source, backend, self.options, self._weight_dtype(), logit_rows
+            return load_module(self.arch, *given, self.check_stop), torch.tensor(torch.inf)
+        logger.info("Triolet's own transformer runs this model.")
+        if backend.is_triton:
+            self.check_kernels(capacity)
+        parameters = self._reader(backend.kernels, capacity).read_all(self.check_stop)
+        sizes = capacity.max_num_batched_tokens, logit_rows
+        model = Transformer(self.shard, parameters, backend.kernels, *sizes, self.group)
+        return model, parameters.kv_bound
 
     def _warm_up(self, runner: ModelRunner, replay: Replay) -> None:
         """Triton compiles for each choice of tiles. Elsewhere one step uses every kernel."""
@@ -165,11 +185,11 @@ class Loader:
             defaults.draft_rows if (options.speculative or defaults.speculative) == "ngram" else 0
         )
         logit_rows = max(sequences, FEWEST_LOGIT_ROWS)
-        attention = self.shard.arch.attention_cost
+        attention = self.arch.attention_cost
         return Capacity(
             limits=Limits(selfcheck.BLOCKS, BLOCK_SIZE, sequences, logit_rows, drafts, attention),
-            vocab_size=self.shard.arch.vocab_size,
-            max_model_len=sizing.wanted_context(self.shard.arch, options),
+            vocab_size=self.arch.vocab_size,
+            max_model_len=sizing.wanted_context(self.arch, options),
             max_num_batched_tokens=rows,
             # A draft follows the latest token, which an overlapped step does not yet know.
             overlaps=defaults.overlaps and not drafts,
@@ -182,7 +202,7 @@ class Loader:
         return None if name in ("auto", "float32") else getattr(torch, name)
 
     def _check_weights_fit(self, available: int) -> int:
-        arch, quantization = self.shard.arch, self.options.quantization
+        arch, quantization = self.arch, self.options.quantization
         if arch.format is not None and quantization is not None:
             raise LoadError(f"--quantization cannot apply: the weights are {arch.format.method}")
         if arch.format is not None and arch.format.fp8_inputs and self.backend.has_fp8:
@@ -191,6 +211,8 @@ class Loader:
             logger.info("Activations and KV stay unrounded; only the weights are quantized.")
         stored = self._weight_dtype() or self.source.dtype
         needed = self.backend.weight_bytes(arch, stored, quantization)
+        if isinstance(arch, ModuleDescription):
+            needed += arch.plain_parameters * self.backend.kernels.dtype.itemsize
         if (needed := needed // self.member.size) > available:
             raise LoadError(
                 f"too little memory: the weights need {sizing.in_gib(needed)} "

@@ -6,6 +6,7 @@ import attrs
 
 from triolet.model.errors import LoadError
 from triolet.model.networks.architecture import Architecture
+from triolet.model.networks.description import ModelDescription
 from triolet.model.networks.rotary import short_context
 from triolet.model.options import ModelOptions
 from triolet.model.quantization.quantize import BYTES_PER_WEIGHT
@@ -29,7 +30,7 @@ def in_gib(size: int) -> str:
     return f"{size / GIB:.2f} GiB"
 
 
-def weight_bytes(arch: Architecture, float_bytes: int, quantization: str | None) -> int:
+def weight_bytes(arch: ModelDescription, float_bytes: int, quantization: str | None) -> int:
     """Of the whole model, as the cpu and triton kernels hold it."""
     layers = tables = float(float_bytes)
     if arch.format is not None:
@@ -45,8 +46,10 @@ def default_gpu_pool(total: int, free_before: int, free_after: int, utilization:
     return max(0, min(share, free_after) - GRAPH_RESERVE)
 
 
-def wanted_context(architecture: Architecture, options: ModelOptions) -> int:
+def wanted_context(architecture: ModelDescription, options: ModelOptions) -> int:
     most = architecture.max_positions
+    if not isinstance(architecture, Architecture):
+        return most  # a module is surveyed for the context that was asked for
     if (short := short_context(architecture)) is not None and short < most:
         # Cached keys cannot change their angles part of the way through a sequence.
         if options.max_model_len is None:

@@ -47,8 +47,8 @@ def indexed(folder):
 
 FOUR_BIT_FLOATS = {"a": {"weights": {"type": "float", "num_bits": 4}}}
 DAMAGE = {
-    "'bert' is not supported": config(model_type="bert"),
-    "hidden_act 'relu2'": config(hidden_act="relu2"),
+    "'t5' cannot run": config(model_type="t5"),
+    "hidden_act 'spiral'": config(hidden_act="spiral"),
     "rope_type 'spiral'": config(rope_parameters={"rope_type": "spiral", "rope_theta": 1.0}),
     "is_causal": config(is_causal=False),
     "not a multiple": config(num_key_value_heads=3),
