@@ -11,7 +11,7 @@ from triolet.kernels.interface import Kernels
 from triolet.model.checkpoint.linear_reader import LinearReader, Weight, WeightSlice
 from triolet.model.checkpoint.tensors import FLOATS, Shape, TensorSource, Types
 from triolet.model.errors import LoadError
-from triolet.model.networks.parameters import Matrix, Projection
+from triolet.model.networks.step import Matrix, Projection
 from triolet.model.quantization.regroup import alike, stack
 
 

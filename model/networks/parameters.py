@@ -1,46 +1,39 @@
 """A rank's weights, in the form in which the transformer uses them."""
 
-from typing import Any
-
 import attrs
 from torch import Tensor
 
-from triolet.kernels.interface import Attention, Norm
+from triolet.kernels.interface import Norm
+from triolet.model.networks.layers.attention import SelfAttention
+from triolet.model.networks.layers.delta_net import DeltaNet
+from triolet.model.networks.layers.embedding import Embedding, LayerEmbeddings, LayerInput
+from triolet.model.networks.layers.latent_attention import LatentAttention
+from triolet.model.networks.layers.mlp import MixtureOfExperts, Mlp, MlpBesideExperts
+from triolet.model.networks.step import Matrix
 
-Matrix = Any  # whatever the back end packed
-
-Projection = tuple[tuple[Matrix, int], ...]
-"""Matrices of one input, each with its number of outputs. One, unless their forms differ."""
-
-
-@attrs.frozen(kw_only=True)
-class Mlp:
-    gate_up: Projection
-    down: Projection
-    router: Matrix | None = None  # with one, each matrix is that of every expert
+Mixer = SelfAttention | LatentAttention | DeltaNet
+FeedForward = Mlp | MixtureOfExperts | MlpBesideExperts
 
 
 @attrs.frozen(kw_only=True)
 class Layer:
-    attention_norm: Norm
-    qkv: Projection
-    attention: Attention
-    attention_out: Projection
-    attention_out_norm: Norm | None
+    mixer_norm: Norm
+    mixer: Mixer
+    cache_index: int  # among the network's caches; an earlier layer's, if they share KV
+    mixer_out_norm: Norm | None
     mlp_norm: Norm
-    mlp: Mlp
+    mlp: FeedForward
     mlp_out_norm: Norm | None
+    input: LayerInput | None
+    scale: float  # of the residual, at the layer's end
 
 
 @attrs.frozen(kw_only=True)
 class Parameters:
-    embedding: Matrix
+    embedding: Embedding
+    layer_embeddings: LayerEmbeddings | None
     positions: Matrix | None
     layers: tuple[Layer, ...]
     final_norm: Norm
     head: Matrix
     kv_bound: Tensor  # no key or value can be larger, whatever the input
-
-
-def width_of(projection: Projection) -> int:
-    return sum(outputs for _, outputs in projection)

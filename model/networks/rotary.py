@@ -31,13 +31,20 @@ def short_context(arch: Architecture) -> int | None:
 
 
 def check_rotary(arch: Architecture) -> None:
-    for key in {layer.rotary_key for layer in arch.layers}:
-        rotary_table(arch, key, 1)
+    for layer in set(arch.layers):
+        rotary_table(arch.of(layer), layer.rotary_key, 1)
+
+
+def query_scales(arch: Architecture, positions: int) -> Tensor | None:
+    if (scaling := arch.query_scaling) is None:
+        return None
+    return 1 + scaling.beta * (torch.arange(positions) // scaling.period).float().log1p()
 
 
 def rotary_table(arch: Architecture, key: str | None, positions: int) -> Tensor | None:
     """[positions, rotated width]: cosines, then sines, rounded as transformers rounds them."""
-    if not (width := int(arch.head_size * arch.rotated_share)):
+    width = arch.latents.rotated_size if arch.latents else int(arch.head_size * arch.rotated_share)
+    if not width:
         return None
     config: Any = arch.config
     parameters = config.rope_parameters if key is None else config.rope_parameters[key]

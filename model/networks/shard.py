@@ -12,8 +12,14 @@ def _share(total: int, index: int, count: int, unit: int = 1) -> range:
 
 
 def _divides(arch: Architecture, ranks: int) -> bool:
-    """A rank holds whole KV heads with their query heads, or a part of one KV head's."""
-    return ranks <= arch.kv_heads or (ranks % arch.kv_heads == 0 and ranks <= arch.heads)
+    """A rank holds whole KV heads with their query heads, or a part of one KV head's.
+
+    Of a delta net, it holds whole key heads with their value heads.
+    """
+    kv_heads = {layer.kv_heads or arch.kv_heads for layer in arch.layers}
+    if any(ranks > layer.delta_net.key_heads for layer in arch.layers if layer.delta_net):
+        return False
+    return all(ranks <= count or (ranks % count == 0 and ranks <= arch.heads) for count in kv_heads)
 
 
 def check_ranks(arch: Architecture, ranks: int) -> None:
@@ -50,7 +56,10 @@ class Shard:
 
     @property
     def vocabulary(self) -> range:
-        return _share(self.arch.vocab_size, self.rank, self.ranks)
+        return self.share(self.arch.vocab_size)
+
+    def share(self, total: int) -> range:
+        return _share(total, self.rank, self.ranks)
 
     def inner(self, size: int) -> range:
         """Cut between groups of quantized weights, where that leaves the shares about even."""

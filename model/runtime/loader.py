@@ -155,11 +155,10 @@ class Loader:
 
     def check_kernels(self, capacity: Capacity) -> None:
         """One layer of each kind, with its real weights, before the rest take the memory."""
-        layers = self.shard.arch.layers
-        kinds = {attrs.evolve(layer, scale=1): index for index, layer in enumerate(layers)}
+        layers = self.shard.arch.one_layer_of_each_kind()
         kernels: Any = selfcheck.Shadowed(self.backend.kernels)
         unread = set(self.source.unread)
-        parameters = self._reader(kernels, capacity).read(sorted(kinds.values()), self.check_stop)
+        parameters = self._reader(kernels, capacity).read(layers, self.check_stop)
         self.source.unread.update(unread)
         sizes = selfcheck.ROWS, len(selfcheck.LENGTHS)
         model = Transformer(self.shard, parameters, kernels, *sizes, self.group)

@@ -19,16 +19,29 @@ TINY = {
 }
 
 
+def auto_class(config):
+    import transformers
+
+    is_wrapper = "vision_config" in config.sub_configs
+    return getattr(transformers, f"AutoModelFor{'ImageTextToText' if is_wrapper else 'CausalLM'}")
+
+
 def save_tiny(folder, model_type="llama", *, dtype="bfloat16", shard_size="1GB", **config):
     import torch
-    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers import AutoConfig
 
     with torch.random.fork_rng(), torch.no_grad():
         torch.manual_seed(0)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(model_type, **TINY | config))
+        settings = AutoConfig.for_model(model_type, **TINY | config)
+        model = auto_class(settings).from_config(settings)
         for parameter in model.parameters():
             if parameter.ndim == 1:  # norms start at one and biases at zero, which hides faults
                 parameter += 0.2 * torch.randn_like(parameter)
+        for name, tensor in model.state_dict().items():
+            if name.endswith(("_proj_bias", "correction_bias", "layer_scalar")):  # and so do these
+                tensor += 0.2 * torch.randn_like(tensor)
+            elif name.endswith("A_log"):  # a state must last for many tokens to be tested
+                tensor -= 4.5
     model.to(getattr(torch, dtype)).save_pretrained(folder, max_shard_size=shard_size)
     byte_tokenizer().save_pretrained(folder)
     return folder

@@ -31,6 +31,59 @@ LONG_ROPE = rope(
     long_factor=[2.0, 3.0, 4.0, 5.0, 6.0, 7.0],
 )
 LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **ORIGINAL)
+SHARED_EXPERT = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 32,
+    "shared_expert_intermediate_size": 48,
+}
+HYBRID = rope(
+    "default", partial_rotary_factor=0.25, mrope_interleaved=True, mrope_section=[2, 1, 1]
+) | {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_conv_kernel_dim": 4,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+    "attn_output_gate": True,
+    "mamba_ssm_dtype": "float32",
+}
+GROUPED_EXPERTS = {
+    "first_k_dense_replace": 1,
+    "n_routed_experts": 12,
+    "n_group": 4,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "n_shared_experts": 2,
+    "moe_intermediate_size": 32,
+    "routed_scaling_factor": 2.5,
+    "num_nextn_predict_layers": 1,
+}
+DEEPSEEK = GROUPED_EXPERTS | {
+    **rope("yarn", factor=64.0, mscale=0.8, mscale_all_dim=1.0, **ORIGINAL),
+    "num_key_value_heads": 4,
+    "q_lora_rank": 48,
+    "kv_lora_rank": 32,
+    "qk_nope_head_dim": 24,
+    "qk_rope_head_dim": 16,
+    "v_head_dim": 20,
+    "attention_bias": True,
+    "scoring_func": "sigmoid",
+    "topk_method": "noaux_tc",
+}
+GEMMA4 = {
+    "layer_types": ["sliding_attention", "full_attention"],
+    "sliding_window": 20,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "final_logit_softcapping": 3.0,
+    "use_bidirectional_attention": "vision",
+}
+MINISTRAL = rope(
+    "yarn", factor=64.0, mscale=1.0, mscale_all_dim=1.0, llama_4_scaling_beta=0.4, **ORIGINAL
+) | {"head_dim": 24}
 
 FAMILIES = {
     "llama2": ("llama", {"num_key_value_heads": 4, "dtype": "float16", "shard_size": "60KB"}),
@@ -52,6 +105,48 @@ FAMILIES = {
         },
     ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True, "vocab_size": 331, "n_inner": 80}),
+    "qwen2_moe": (
+        "qwen2_moe",
+        SHARED_EXPERT | SLIDING | {"decoder_sparse_step": 2, "norm_topk_prob": False},
+    ),
+    "qwen3_5": ("qwen3_5_text", HYBRID | {"attention_bias": True, "tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | SHARED_EXPERT),
+    "qwen3_next": (
+        "qwen3_next",
+        HYBRID
+        | SHARED_EXPERT
+        | rope("default", partial_rotary_factor=0.5)
+        | {"mlp_only_layers": [1]},
+    ),
+    "gpt_oss": (
+        "gpt_oss",
+        rope("yarn", factor=64.0, truncate=False, **ORIGINAL)
+        | {"head_dim": 16, "sliding_window": 20, "intermediate_size": 64}
+        | {"num_local_experts": 5, "num_experts_per_tok": 2, "initializer_range": 0.3},
+    ),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK),
+    "gemma4": (
+        "gemma4_text",
+        GEMMA4
+        | {"num_hidden_layers": 4, "layer_types": GEMMA4["layer_types"] * 2}
+        | {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {"hidden_size_per_layer_input": 24, "vocab_size_per_layer_input": TINY["vocab_size"]},
+    ),
+    "gemma4_moe": (
+        "gemma4_text",
+        GEMMA4
+        | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+        | {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2}
+        | {"moe_intermediate_size": 32, "hidden_size_per_layer_input": 0},
+    ),
+    "glm4_moe": (
+        "glm4_moe",
+        GROUPED_EXPERTS
+        | {"n_group": 1, "topk_group": 1, "head_dim": 24, "partial_rotary_factor": 0.5}
+        | {"attention_bias": True, "use_qk_norm": True},
+    ),
+    "smollm3": ("smollm3", SLIDING | {"no_rope_layers": [1, 0], "mlp_bias": True}),
+    "ministral3": ("ministral3", MINISTRAL),
 }
 
 

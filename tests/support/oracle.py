@@ -8,6 +8,7 @@ import pytest
 import trio
 
 import triolet
+from tests.support.checkpoints import auto_class
 from tests.support.fake import assert_idle
 from triolet.server.common.output import fold
 from triolet.server.engine.engine import core_of
@@ -19,10 +20,11 @@ INTERPRETER = {"kernels": "triton", "dtype": "float32", "max_model_len": 64}
 
 def load_reference(folder, **keywords):
     import torch
-    from transformers import AutoModelForCausalLM
+    from transformers import AutoConfig
 
     keywords.setdefault("attn_implementation", "eager")
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, **keywords).eval()
+    kind = auto_class(AutoConfig.from_pretrained(folder))
+    return kind.from_pretrained(folder, dtype=torch.float32, **keywords).eval()
 
 
 def random_prompts(lengths, vocab_size=256, seed=0):

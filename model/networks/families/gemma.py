@@ -7,9 +7,11 @@ from attrs import evolve
 from triolet.model.errors import unsupported
 from triolet.model.networks.architecture import Architecture, TensorNames
 from triolet.model.networks.families.common import (
+    in_wrapper,
     like_llama,
     windows_by_type,
     with_attention_bias,
+    with_head_norms,
 )
 
 
@@ -38,9 +40,8 @@ def gemma3_text(config: Any) -> Architecture:
     arch = gemma2(config)
     kinds = zip(arch.layers, config.layer_types, strict=True)
     return evolve(
-        arch,
+        with_head_norms(arch),
         layers=tuple(evolve(layer, rotary_key=kind) for layer, kind in kinds),
-        names=evolve(arch.names, query_norm="self_attn.q_norm", key_norm="self_attn.k_norm"),
         attention_soft_cap=None,  # transformers reads the setting, and does not apply it
     )
 
@@ -48,10 +49,5 @@ def gemma3_text(config: Any) -> Architecture:
 def gemma3(config: Any) -> Architecture:
     """The language model of a checkpoint that also has a vision tower."""
     arch = gemma3_text(config.text_config)
-    names = evolve(
-        arch.names,
-        roots=("language_model.model.", "model.language_model."),
-        heads=("lm_head", "language_model.lm_head"),
-        unused=rf"{arch.names.unused}|^(model\.)?(vision_tower|multi_modal_projector)\.",
-    )
-    return evolve(arch, names=names, logit_soft_cap=None)  # nor this one, in such a model
+    arch = in_wrapper(arch, arch.tied_embeddings, "vision_tower", "multi_modal_projector")
+    return evolve(arch, logit_soft_cap=None)  # nor this one, in such a model
