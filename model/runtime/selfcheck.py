@@ -1,6 +1,6 @@
 """Checks a GPU's kernels against plain torch, and replays against eager steps, at start-up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from triolet.kernels.interface import BLOCK_SIZE, History, Kernels, Routing, Samples
+from triolet.arithmetic import ceil_div
+from triolet.kernels.interface import BLOCK_SIZE, History, Kernels, Routing, RoutingRule, Samples
 from triolet.kernels.plain import PlainKernels
 from triolet.model.errors import LoadError
 from triolet.model.runtime.interface import Capacity, Draws, SamplerSettings, bad_words, logit_bias
@@ -62,14 +63,7 @@ class Shadowed:
             *(each.ours if isinstance(each, _Both) else each for each in arguments)
         )
         if ours is None:  # it wrote into its arguments
-            for result, expected in zip(arguments, copies, strict=True):
-                if isinstance(result, Routing):
-                    if not _same_choices(result, expected):
-                        cause = f"the Triton kernel {operation} chooses other experts than torch"
-                        raise LoadError(f"{cause}; --kernels torch avoids it")
-                    result, expected = result.weights, expected.weights
-                if not isinstance(result, Tensor) or not result.is_floating_point():
-                    continue
+            for result, expected in _results(operation, arguments, copies):
                 if not (error := _error(result, expected)) <= TOLERANCE[self.dtype]:
                     raise LoadError(
                         f"the Triton kernel {operation} differs from torch by {error:.1%} at shape "
@@ -78,9 +72,33 @@ class Shadowed:
         return _Both(ours, plain)
 
 
-def _same_choices(ours: Routing, expected: Routing) -> bool:
-    names = "experts", "pairs", "starts"
-    return all(torch.equal(getattr(ours, name), getattr(expected, name)) for name in names)
+def _results(operation: str, ours: list[Any], plain: list[Any]) -> Iterator[tuple[Tensor, Tensor]]:
+    """The floats that must agree after a call, from each back end's arguments."""
+    if operation == "route":
+        rows = _rows_routed_alike(ours[0], plain[0], rule=ours[2])
+        yield ours[0].weights[rows], plain[0].weights[rows]
+    elif operation in ("convolve", "delta_rule"):
+        *_, layout, states = ours
+        written = layout.states.targets.unique()  # the other slots hold anything
+        yield ours[0], plain[0]
+        yield states[written].flatten(2), plain[-1][written].flatten(2)
+    elif operation != "store_latents":  # `attend` shows what it stored
+        for result, expected in zip(ours, plain, strict=True):
+            if isinstance(result, Tensor) and result.is_floating_point():
+                # A row of one number can be so near zero that rounding is most of it.
+                yield (result.T, expected.T) if result.shape[1:] == (1,) else (result, expected)
+
+
+def _rows_routed_alike(ours: Routing, expected: Routing, rule: RoutingRule) -> Tensor:
+    """Sigmoids are rounded before they are ranked, so a rare near tie may fall either way."""
+    alike = (ours.experts == expected.experts).all(dim=1)
+    allowed = ceil_div(len(alike), 50) if rule.scoring == "sigmoid" and len(alike) > 1 else 0
+    ranked, pairs = ours.experts.flatten().sort(stable=True)
+    starts = torch.searchsorted(ranked, torch.arange(len(ours.starts), device=ranked.device))
+    if (~alike).sum() > allowed or (ours.pairs != pairs).any() or (ours.starts != starts).any():
+        cause = "the Triton kernel route chooses other experts than torch"
+        raise LoadError(f"{cause}; --kernels torch avoids it")
+    return alike
 
 
 def _for_plain(argument: Any) -> Any:
