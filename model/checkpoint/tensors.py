@@ -79,6 +79,10 @@ def weight_files(folder: Path) -> list[str]:
     return [SINGLE_FILE]
 
 
+def stored_bytes(folder: Path) -> int:
+    return sum((folder / file).stat().st_size for file in weight_files(folder))
+
+
 def tensor_names(folder: Path) -> list[str] | None:
     """None if only a download would tell."""
     files = weight_files(folder)

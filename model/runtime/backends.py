@@ -71,6 +71,7 @@ class Backend:
     memory: DeviceMemory
 
     is_triton: ClassVar[bool] = False  # its kernels are compared with torch's at start-up
+    keeps_packed: ClassVar[bool] = False  # quantized weights are not turned into floats
 
     @property
     def is_gpu(self) -> bool:
@@ -102,6 +103,8 @@ class Backend:
 
 
 class CpuBackend(Backend):
+    keeps_packed = True
+
     def weight_bytes(
         self, arch: ModelDescription, stored: torch.dtype, quantization: str | None
     ) -> int:
@@ -111,6 +114,7 @@ class CpuBackend(Backend):
 class TritonBackend(Backend):
     kernels: "TritonKernels"
     is_triton = True
+    keeps_packed = True
 
     @property
     def has_fp8(self) -> bool:

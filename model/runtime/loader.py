@@ -12,9 +12,10 @@ import attrs
 import torch
 
 from triolet.kernels.interface import BLOCK_SIZE, Kernels
+from triolet.model.checkpoint.hub import plan_download
 from triolet.model.checkpoint.locate import Checkpoint
 from triolet.model.checkpoint.parameter_reader import ParameterReader
-from triolet.model.checkpoint.tensors import DummyTensors, StoredTensors, TensorSource
+from triolet.model.checkpoint.tensors import DummyTensors, StoredTensors, TensorSource, stored_bytes
 from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.architecture import Architecture
 from triolet.model.networks.fallback.description import ModuleDescription
@@ -43,6 +44,21 @@ _SAVES_MEMORY = (
 )
 
 
+def fetch_weights(
+    checkpoint: Checkpoint, options: ModelOptions, member: Membership = ALONE
+) -> None:
+    """Downloads those that are missing, unless the model would be refused once they had come."""
+    if checkpoint.hub_name is None or options.load_format == "dummy":
+        return
+    if (download := plan_download(checkpoint.hub_name, checkpoint.folder)) is None:
+        return
+    # No stored type is smaller, so nothing is refused here that would have fitted.
+    arch, source = checkpoint.architecture, DummyTensors(torch.bfloat16)
+    with open_backend(options, member, arch, source.dtype) as backend:
+        Loader(arch, source, options, backend, member, None, lambda: None, download.size).plan()
+    download.run()
+
+
 @contextmanager
 def open_runner(
     checkpoint: Checkpoint,
@@ -65,8 +81,9 @@ def open_runner(
             joined(group)
         stack.callback(backend.drop_captures)  # NCCL cannot close while a graph holds a collective
         arch = checkpoint.architecture
+        size = stored_bytes(checkpoint.folder) if isinstance(source, StoredTensors) else None
         try:
-            runner = Loader(arch, source, options, backend, member, group, check_stop).load()
+            runner = Loader(arch, source, options, backend, member, group, check_stop, size).load()
         except (torch.OutOfMemoryError, StepOutOfMemory) as error:
             cause = one_line(error.__cause__ or error)[:120]
             raise LoadError(f"too little GPU memory ({cause}); {_SAVES_MEMORY}") from error
@@ -97,18 +114,27 @@ class Loader:
     member: Membership
     group: TensorParallelGroup | None
     check_stop: Callable[[], None]
+    stored_bytes: int | None = None  # of the weights' files
 
     @property
     def shard(self) -> Shard:
         assert isinstance(self.arch, Architecture)
         return Shard(self.arch, self.member.rank, self.member.size)
 
+    def plan(self) -> tuple[Capacity, int, int]:
+        """Makes every check that needs no weights. Gives a trial capacity, the memory that is
+        free, and how much of that the weights need."""
+        capacity, options = self._trial_capacity(), self.options
+        if options.kv_cache_tokens is not None:
+            pools.check_context_fits(options, options.kv_cache_tokens // BLOCK_SIZE * BLOCK_SIZE)
+        self.backend.memory.release_spare()
+        free = self.backend.memory.free()
+        return capacity, free, self._check_weights_fit(free)
+
     def load(self) -> ModelRunner:
-        backend, capacity = self.backend, self._trial_capacity()
-        memory = backend.memory
-        memory.release_spare()
-        free_before = memory.free()
-        weights = self._check_weights_fit(free_before)
+        capacity, free_before, weights = self.plan()
+        self._log_rounding()
+        backend, memory = self.backend, self.backend.memory
         model, kv_bound = self._network(capacity)
         kv_dtype = self._kv_dtype(backend.kv_dtype(self.options, kv_bound))
         capacity = self._without_unsafe_drafts(pools.with_trial_pools(capacity, model))
@@ -200,16 +226,23 @@ class Loader:
         name = self.options.dtype
         return None if name in ("auto", "float32") else getattr(torch, name)
 
+    def _log_rounding(self) -> None:
+        if (format := self.arch.format) is None:
+            return
+        if format.fp8_inputs and self.backend.has_fp8:
+            logger.info("The inputs of FP8 layers are rounded to FP8 by row.")
+        elif format.quantizes_activations:
+            logger.info("Of this checkpoint's quantization, only that of the weights is applied.")
+
     def _check_weights_fit(self, available: int) -> int:
         arch, quantization = self.arch, self.options.quantization
         if arch.format is not None and quantization is not None:
             raise LoadError(f"--quantization cannot apply: the weights are {arch.format.method}")
-        if arch.format is not None and arch.format.fp8_inputs and self.backend.has_fp8:
-            logger.info("The inputs of FP8 layers are rounded to FP8 by row; KV stays unrounded.")
-        elif arch.format is not None and arch.format.quantizes_activations:
-            logger.info("Activations and KV stay unrounded; only the weights are quantized.")
         stored = self._weight_dtype() or self.source.dtype
         needed = self.backend.weight_bytes(arch, stored, quantization)
+        if arch.format is not None and self.backend.keeps_packed:
+            # The estimate gives every layer the widest format, and the files tell better.
+            needed = min(needed, self.stored_bytes or needed)
         if isinstance(arch, ModuleDescription):
             needed += arch.plain_parameters * self.backend.kernels.dtype.itemsize
         if (needed := needed // self.member.size) > available:

@@ -86,6 +86,11 @@ def with_trial_pools(capacity: Capacity, model: Network) -> Capacity:
     return attrs.evolve(capacity, limits=limits)
 
 
+def check_context_fits(options: ModelOptions, tokens: int) -> None:
+    if (context := options.max_model_len or 0) > tokens:
+        raise LoadError(f"--max-model-len {context} does not fit a KV pool of {tokens} tokens")
+
+
 def fit_pools(
     specs: Sequence[CacheSpec],
     dtype: torch.dtype,
@@ -101,8 +106,7 @@ def fit_pools(
         default, available = budget(_demand(each, capacity))
         limits = _share_out(each, capacity, options, default)
         tokens = limits.num_blocks * BLOCK_SIZE
-        if context > tokens and options.max_model_len is not None:
-            raise LoadError(f"--max-model-len {context} does not fit a KV pool of {tokens} tokens")
+        check_context_fits(options, tokens)
         capacity = attrs.evolve(capacity, max_model_len=min(context, tokens))
         # A window no longer slides once the context is as short, and that changes the sums.
         if each == CacheBytes.of(specs, dtype, capacity.max_model_len):

@@ -21,7 +21,7 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
     from triolet.model.checkpoint.locate import find_checkpoint
     from triolet.model.parallel.heartbeat import run_heartbeat
     from triolet.model.parallel.rendezvous import RankLost
-    from triolet.model.runtime.loader import open_runner
+    from triolet.model.runtime.loader import fetch_weights, open_runner
 
     dismissed = threading.Event()
 
@@ -33,6 +33,7 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
 
     try:
         checkpoint = find_checkpoint(model, options)
+        fetch_weights(checkpoint, options, member)
         heartbeat = threading.Thread(target=watch, name="triolet-heartbeat", daemon=True)
         heartbeat.start()
         with open_runner(checkpoint, options, lambda: None, member) as runner:

@@ -9,6 +9,7 @@ import attrs
 
 from triolet.model.checkpoint.generation_config import GenerationDefaults, read_defaults
 from triolet.model.errors import LoadError
+from triolet.model.parallel.membership import Membership, from_torchrun
 from triolet.model.runtime.interface import Runner
 from triolet.server.common.errors import RequestError
 from triolet.server.common.sampling import Sampling
@@ -23,7 +24,7 @@ def read_model(
     """Its folder, the function that loads its weights, its tokenizer and its defaults."""
     # Here, so that the seconds which torch takes to import are not spent on the event loop.
     from triolet.model.checkpoint.locate import find_checkpoint
-    from triolet.model.runtime.loader import open_runner
+    from triolet.model.runtime.loader import fetch_weights, open_runner
 
     checkpoint = find_checkpoint(name, options)
     folder, tokenizer = checkpoint.folder, None
@@ -37,4 +38,8 @@ def read_model(
     encoder = PromptEncoder(tokenizer, options.tool_call_parser, options.reasoning_parser)
     encoder.log_formats()
     defaults = attrs.evolve(defaults, end_tokens=defaults.end_tokens | encoder.end_tokens)
+    # Last, so that nobody downloads a model only to have it refused.
+    size = options.tensor_parallel_size
+    member = from_torchrun(size) or Membership(size=size, local_size=size)
+    fetch_weights(checkpoint, options, member)
     return folder, partial(open_runner, checkpoint, options), encoder, defaults

@@ -13,7 +13,7 @@ from tests.support.oracle import load_reference
 from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.checkpoint.locate import find_checkpoint
 from triolet.model.options import ModelOptions
-from triolet.model.runtime.loader import open_runner
+from triolet.model.runtime.loader import fetch_weights, open_runner
 from triolet.scheduler.batch import Batch, Span
 
 WINDOWS, LENGTH, CHUNK = 8, 512, 64
@@ -33,7 +33,8 @@ def main(name, quantization=None):
     options = ModelOptions(quantization=quantization, max_model_len=LENGTH, device="cpu")
     tokens = AutoTokenizer.from_pretrained(name).encode(TEXT[:50_000], verbose=False)
     reference, divergences, agreements = load_reference(name), [], []
-    with open_runner(find_checkpoint(name, options), options, lambda: None) as runner:
+    fetch_weights(checkpoint := find_checkpoint(name, options), options)
+    with open_runner(checkpoint, options, lambda: None) as runner:
         for start in range(0, WINDOWS * LENGTH, LENGTH):
             window = tokens[start : start + LENGTH]
             # The second half of each window, as llama.cpp's own measure takes it.

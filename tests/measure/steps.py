@@ -12,7 +12,7 @@ from triolet.kernels.cpu.pool import Pool, Program
 from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.checkpoint.locate import find_checkpoint
 from triolet.model.options import ModelOptions
-from triolet.model.runtime.loader import open_runner
+from triolet.model.runtime.loader import fetch_weights, open_runner
 from triolet.scheduler.batch import Batch, Span
 
 # Sequences, rows of each, and tokens before them.
@@ -42,7 +42,8 @@ def main(name, quantization=None):
     programs, run = [], Pool.run
     Pool.run = lambda pool, program: programs.append(program) or run(pool, program)
     options = ModelOptions(quantization=quantization, device="cpu", max_model_len=4096)
-    with open_runner(find_checkpoint(name, options), options, lambda: None) as runner:
+    fetch_weights(checkpoint := find_checkpoint(name, options), options)
+    with open_runner(checkpoint, options, lambda: None) as runner:
         for cache in runner.executor._caches:
             cache.data[:, :300].zero_()  # or every untouched page would be the same one
         for step in STEPS:

@@ -13,7 +13,7 @@ import triolet
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.families import edit_config, edit_tensors
 from tests.support.processes import TRIOLET, open_child
-from triolet.model.checkpoint import locate
+from triolet.model.checkpoint import hub, locate
 from triolet.model.runtime import machine
 
 NORM = "model.norm.weight"
@@ -128,7 +128,7 @@ async def test_what_the_hub_refuses(error, cause, monkeypatch):
     def refuse(*_, **__):
         raise error.__new__(error)
 
-    monkeypatch.setattr(locate, "snapshot_download", refuse)
+    monkeypatch.setattr(hub, "snapshot_download", refuse)
     assert cause in await refusal("some/model")
 
 
@@ -136,7 +136,7 @@ def test_a_cache_that_lacks_only_files_that_nobody_needs(tiny_model, monkeypatch
     def refuse(*_, **__):
         raise huggingface_hub.errors.IncompleteSnapshotError("params.json", str(tiny_model))
 
-    monkeypatch.setattr(locate, "snapshot_download", refuse)
+    monkeypatch.setattr(hub, "snapshot_download", refuse)
     assert locate.find_checkpoint("some/model", locate.ModelOptions()).folder == tiny_model
 
 

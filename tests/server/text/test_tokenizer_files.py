@@ -6,7 +6,7 @@ import pytest
 from huggingface_hub.utils import filter_repo_objects
 from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
-from triolet.model.checkpoint import locate
+from triolet.model.checkpoint import hub, locate
 from triolet.model.errors import LoadError
 from triolet.model.options import ModelOptions
 from triolet.server.text.tokenizer_files import load_tokenizer
@@ -65,7 +65,7 @@ def test_further_templates_are_downloaded(monkeypatch, tmp_path):
         fetched.extend(filter_repo_objects(files, **patterns))
         return tmp_path
 
-    monkeypatch.setattr(locate, "snapshot_download", download)
+    monkeypatch.setattr(hub, "snapshot_download", download)
     with pytest.raises(LoadError, match=r"config\.json"):
         locate.find_checkpoint("some/model", ModelOptions())
     assert fetched == wanted

@@ -1,0 +1,107 @@
+"""Downloads from the Hugging Face hub: a model's small files first, and later its weights."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import attrs
+from huggingface_hub import errors, snapshot_download
+
+from triolet.model.checkpoint.download_progress import NoBar, in_bytes, show_progress
+from triolet.model.checkpoint.tensors import SINGLE_FILE, weight_files
+from triolet.model.errors import LoadError, one_line
+
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+# Of subfolders, only templates are wanted: additional_chat_templates/ has the one for tools.
+_NESTED = ["*/*.json"]
+
+
+@attrs.frozen(kw_only=True)
+class WeightDownload:
+    """The weight files of a model whose small files are in `folder`."""
+
+    name: str
+    folder: Path  # it is named after its commit
+    files: tuple[str, ...]
+    size: int  # of all the files, in bytes
+    missing: int  # of those that the cache lacks
+
+    def run(self) -> None:
+        if self.missing > (free := shutil.disk_usage(self.folder).free):
+            raise LoadError(
+                f"too little disk space: {self.name} needs {in_bytes(self.missing)} more and "
+                f"{in_bytes(free)} is free; HF_HUB_CACHE names another folder"
+            )
+        with _explained(self.name, self.folder.name, f"the download of {self.name} failed"):
+            if not self.missing:  # another revision has the same files, which are only linked
+                self._fetch(NoBar)
+                return
+            with show_progress(self.name, self.missing) as counter:
+                self._fetch(counter)
+
+    def _fetch(self, bar: type[NoBar]) -> None:
+        snapshot_download(
+            self.name, revision=self.folder.name, allow_patterns=list(self.files), tqdm_class=bar
+        )
+
+
+def download_small_files(name: str, revision: str | None) -> Path:
+    failure = f"{name} is not a folder, is not cached, and the hub did not give it"
+    with _explained(name, revision, failure):
+        try:
+            folder = snapshot_download(
+                name,
+                revision=revision,
+                allow_patterns=_SMALL_FILES,
+                ignore_patterns=_NESTED,
+                tqdm_class=NoBar,
+            )
+        except errors.LocalEntryNotFoundError as error:
+            # Offline, another tool's cache may lack files that match and that nobody needs.
+            if not (folder := getattr(error, "snapshot_path", "")):
+                raise
+    return Path(folder)
+
+
+def plan_download(name: str, folder: Path) -> WeightDownload | None:
+    """None if the weights are all here. Otherwise this asks the hub for their sizes."""
+    files = weight_files(folder)
+    if all((folder / file).exists() for file in files):
+        return None
+    failure = f"the weights of {name} are not cached, and the hub did not give them"
+    with _explained(name, folder.name, failure):
+        listed = snapshot_download(
+            name,
+            revision=folder.name,
+            allow_patterns=[*files, SINGLE_FILE],
+            tqdm_class=NoBar,
+            dry_run=True,
+        )
+    found = {file.filename: file for file in listed}
+    files = [SINGLE_FILE] if SINGLE_FILE in found else files  # an index beside it is stale
+    if absent := [file for file in files if file not in found]:
+        raise LoadError(f"{name} has no {absent[0]}; Triolet does not unpickle .bin files")
+    sizes = {file: found[file].file_size or 0 for file in files}
+    missing = sum(size for file, size in sizes.items() if found[file].will_download)
+    return WeightDownload(
+        name=name, folder=folder, files=tuple(files), size=sum(sizes.values()), missing=missing
+    )
+
+
+@contextmanager
+def _explained(name: str, revision: str | None, failure: str) -> Iterator[None]:
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        cause = (
+            f"{name} is gated: accept its terms on the hub, then set HF_TOKEN or `hf auth login`"
+        )
+        raise LoadError(cause) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        cause = f"{name} is neither a folder nor a model on the hub (a private one needs HF_TOKEN)"
+        raise LoadError(cause) from error
+    except errors.RevisionNotFoundError as error:
+        raise LoadError(f"{name} has no revision {revision}") from error
+    except Exception as error:
+        raise LoadError(f"{failure}: {one_line(error.__cause__ or error)}") from error
