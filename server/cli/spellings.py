@@ -62,9 +62,8 @@ _ADVICE = {
     "is not supported: use --tensor-parallel-size, and replicas behind a proxy": (
         "--pipeline-parallel-size --data-parallel-size --dp --ep --enable-expert-parallel"
     ),
-    "is not supported: the KV cache has 16 bits, or 32 under --dtype float32": (
-        "--kv-cache-dtype --quant-policy"
-    ),
+    "is not supported: use --kv-cache-dtype": "--quant-policy",
+    "is not needed: each token's keys and values have their own scales": "--calculate-kv-scales",
     "is not supported: merge the adapter first": "--enable-lora --lora-modules --adapters",
     "is not supported: use --quantization, or more GPUs": "--cpu-offload-gb",
 }
@@ -72,6 +71,7 @@ ADVICE = {flag: advice for advice, flags in _ADVICE.items() for flag in flags.sp
 _VALUE_ADVICE = {
     "awq awq_marlin gptq gptq_marlin fp8 compressed-tensors": "a quantized checkpoint is "
     "recognised from its config; to quantize another at load, use int8 or int4",
+    "fp8_e4m3 fp8_e5m2": "write fp8, which is E4M3 with a scale for each token",
     "half float": "write float16 or float32",
 }
 

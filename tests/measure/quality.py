@@ -1,9 +1,9 @@
 """How far a quantized model's predictions are from float32's, on the Python language reference.
 
-python -m tests.measure.quality MODEL [int8|int4]
+python -m tests.measure.quality MODEL [--quantization int8|int4] [--kv-cache-dtype int8|fp8]
 """
 
-import sys
+import argparse
 from pydoc_data.topics import topics
 
 import torch
@@ -29,8 +29,8 @@ def logprobs_of(runner, tokens):
     return torch.cat(rows)
 
 
-def main(name, quantization=None):
-    options = ModelOptions(quantization=quantization, max_model_len=LENGTH, device="cpu")
+def main(name, **rounding):
+    options = ModelOptions(**rounding, max_model_len=LENGTH, device="cpu")
     tokens = AutoTokenizer.from_pretrained(name).encode(TEXT[:50_000], verbose=False)
     reference, divergences, agreements = load_reference(name), [], []
     fetch_weights(checkpoint := find_checkpoint(name, options), options)
@@ -49,4 +49,8 @@ def main(name, quantization=None):
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    parser = argparse.ArgumentParser()
+    parser.add_argument("name")
+    parser.add_argument("--quantization")
+    parser.add_argument("--kv-cache-dtype", default="auto")
+    main(**vars(parser.parse_args()))

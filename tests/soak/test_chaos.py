@@ -11,6 +11,8 @@ import trio
 
 from tests.soak.clients import Crowd
 from tests.soak.clock import PausableClock
+from tests.support.checkpoints import save_tiny
+from tests.support.families import save_family
 from tests.support.hosts import PATIENCE
 from tests.support.processes import open_child
 from tests.support.tls import issue_certificate
@@ -21,6 +23,12 @@ SEED = int(os.environ.get("TRIOLET_SOAK_SEED", 0))
 IS_LONG = REQUESTS >= 20_000  # in a shorter run, the allocator is still warming up
 WORKERS = 32
 MIB = 2**20
+# For each kind of cache, a family that has it, and whether steps overlap as on a GPU.
+RUNS = {
+    "full": (None, "plain"),
+    "window": ("gemma3", "overlapped"),
+    "state": ("qwen3_5", "overlapped"),
+}
 
 
 @pytest.fixture
@@ -54,11 +62,13 @@ class Inspector:
         return now
 
 
-@pytest.mark.parametrize("loop", ["plain"] if IS_LONG else ["plain", "overlapped"])
-async def test_chaos(loop, clock, tiny_model, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("soak")
+@pytest.mark.parametrize("cache", RUNS)
+async def test_chaos(cache, clock, tmp_path_factory):
+    folder, (family, loop) = tmp_path_factory.mktemp("soak"), RUNS[cache]
+    model = tmp_path_factory.mktemp(cache)
+    model = save_family(model, family) if family else save_tiny(model)
     certificate = issue_certificate(folder)
-    command = [sys.executable, "-W", "error", "-m", "tests.soak.server", tiny_model, loop]
+    command = [sys.executable, "-W", "error", "-m", "tests.soak.server", model, loop]
     command += [5 if IS_LONG else 3, certificate.certfile, certificate.keyfile, folder / "s"]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}  # the other core is the clients'
     async with open_child(*command, stdin=subprocess.PIPE, env=environment) as child:
@@ -87,12 +97,15 @@ async def test_chaos(loop, clock, tiny_model, tmp_path_factory):
         print(f"{name}: {json.dumps(value, sort_keys=True)}")
     assert not after["complaints"]
     assert after["resources"] == before["resources"]
-    assert [after["engine"][name] for name in ("running", "waiting", "kv_blocks_used")] == [0, 0, 0]
+    for name in ("running", "waiting", "kv_blocks_used", "window_blocks_used", "states_used"):
+        assert after["engine"][name] == 0, name
     if IS_LONG:
         second_half = resident[len(resident) // 2 - 1 :]
         assert max(second_half) - second_half[0] < 8
     # The run must have reached what it claims to test.
     assert crowd.verified > REQUESTS / 5
+    assert bool(after["engine"]["window_blocks_total"]) == (cache == "window")
+    assert bool(after["engine"]["states_total"]) == (cache == "state")
     assert after["engine"]["preemptions"]
     assert after["engine"]["cached_prompt_tokens"]
     phases = ("upload or tokenizing", "queue", "prefill", "decode")
