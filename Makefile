@@ -7,7 +7,7 @@ OLDEST_TRITON := $(VENV)/oldest-triton
 # Real chat templates for the tests. They come with trl, whose own needs are large.
 TEMPLATES := $(VENV)/templates
 
-.PHONY: install serve test soak fuzz lint cubins gpu-check
+.PHONY: install serve test soak fuzz lint cubins cpu-targets gpu-check
 
 install: $(VENV)/.installed $(TEMPLATES) $(if $(filter Linux,$(shell uname)),$(OLDEST_TRITON))
 
@@ -44,6 +44,11 @@ cubins: install
 		for type in bfloat16 float16; do \
 			PYTHONPATH=$$path $(BIN)/python -m tests.kernels.gpu.cubins wide $$card $$type; \
 		done; done; done
+
+# The CPU kernels as they are written for each kind of processor. The tests check a part.
+cpu-targets: install
+	set -e; for target in neon avx2 avx512; do \
+		$(BIN)/python -m tests.kernels.cpu.foreign $$target all; done
 
 # Creates no environment: a borrowed GPU machine may be offline.
 gpu-check:

@@ -1,15 +1,17 @@
 """Checks the kernels as they are written for another processor.
 
-python -m tests.kernels.cpu.foreign avx512
+python -m tests.kernels.cpu.foreign avx512 [all]
 
 They run here, with the one instruction that this processor may lack spelled out in plain IR. Every
-module is also compiled to the other processor's assembly, whose mnemonics are printed.
+module is also compiled to the other processor's assembly, whose mnemonics are printed. With `all`,
+so are the kernels of newer models and of quantized caches, which takes minutes.
 """
 
 import contextlib
 import re
 import sys
 
+import pytest
 import torch
 from llvmlite import binding, ir
 from numba.core import codegen
@@ -21,6 +23,7 @@ TARGETS = {
     "avx512": ("x86_64-linux-gnu", "cascadelake", "sse2 avx2 fma f16c avx512f avx512vnni"),
     "neon": ("aarch64-linux-gnu", "neoverse-n1", "neon dotprod"),
 }
+ALL = ["tests/kernels/cpu/test_operations.py", "tests/kernels/test_matmul_forms.py"]
 DOTS = ("vpdpbusd", "sdot")
 
 
@@ -40,7 +43,7 @@ def spelled_out(builder, name, sums, *factors):
     return sums
 
 
-def main(name):
+def main(name, scope="some"):
     triple, processor, features = TARGETS[name]
     target.TARGET = target.Target(frozenset(features.split()))
     from tests.support import kernel_cases as cases
@@ -73,6 +76,8 @@ def main(name):
             for rows in range(1, 14):
                 cases.check_matmul(kernels, form, rows, outputs=70, inputs=100)
         cases.check_attention(kernels, 3, torch.float16, 2e-3)
+    if scope == "all" and pytest.main(["-q", "-k", "numba and not denormals", *ALL]):
+        sys.exit(1)
     integer_tiles.call = native.call
     with contextlib.suppress(Assembled):
         compiling.compiled.__wrapped__(matmul._multiply, tiles.INT8)

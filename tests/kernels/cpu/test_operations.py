@@ -2,15 +2,16 @@
 
 import platform
 
+import attrs
 import pytest
 import torch
 
 from tests.support import kernel_cases_attention as attention
 from tests.support import kernel_cases_recurrence as recurrence
 from tests.support import kernel_cases_rowwise as rowwise
-from tests.support.kernel_cases import poisoned
+from tests.support.kernel_cases import agree, layout_of, poisoned
 from tests.support.kernel_cases_recurrence import Piece
-from triolet.kernels.interface import KV_CODES
+from triolet.kernels.interface import KV_CODES, Attention
 
 pytestmark = pytest.mark.parametrize("kernels", ["numba"], indirect=True)
 
@@ -43,6 +44,54 @@ def test_routing(kernels, rule):
 def test_attention(kernels, variant, kv_dtype):
     attention.check_variant(kernels, variant, kv_dtype)
     attention.check_same_bits(kernels, variant, kv_dtype)
+
+
+@pytest.mark.parametrize("heads", [3, 50, 128])
+def test_latent_attention_over_several_pieces_of_the_cache_and_tasks_of_heads(kernels, heads):
+    layer = attrs.evolve(attention.attention_of("latent"), heads=heads, rotary=None)
+    latents, queries = torch.randn(290, 48), torch.randn(290, heads * 48)
+
+    def run(backend, start=250):
+        def layout(start):
+            whole = layout_of([(0, start, 290)], [range(19, 0, -1)])
+            return attrs.evolve(whole, max_length=290)
+
+        cache, out = backend.new_cache(20, layer, torch.float32), poisoned(290 - start, heads * 40)
+        backend.store_latents(latents.clone(), layer, layout(0), cache)
+        backend.attend(out, queries[start:], layer, layout(start), cache)
+        return out
+
+    assert torch.equal(agree(kernels, run)[-1:], run(kernels, start=289))
+
+
+def read_back(kernels, values, kv_dtype):
+    """Each row is a sequence of one token, whose attention gives its value."""
+    rows, size = values.shape
+    layer = Attention(heads=1, kv_heads=1, head_size=size, scale=1)
+    layout = layout_of([(row, 0, 1) for row in range(rows)], [[row] for row in range(rows)])
+    qkv, out = torch.cat([torch.ones(rows, 2 * size), values], dim=1), poisoned(rows, size)
+    cache = kernels.new_cache(rows, layer, kv_dtype)
+    kernels.rotate_and_store(qkv, layer, layout, cache)
+    kernels.attend(out, qkv, layer, layout, cache)
+    return out
+
+
+@pytest.mark.parametrize("kv_dtype", KV_CODES, ids=str)
+def test_a_quantized_cache_rounds_to_the_nearest_code_and_ties_to_even(kernels, kv_dtype):
+    codes = torch.arange(256, dtype=torch.uint8).view(kv_dtype).float()
+    codes = codes[codes.abs() <= KV_CODES[kv_dtype]].unique()
+    values = torch.cat([codes[:-1].lerp(codes[1:], part) for part in (0, 0.49, 0.5, 0.51, 1)])
+    expected = (values.round() if kv_dtype == torch.int8 else values).to(kv_dtype).float()
+    assert torch.equal(read_back(kernels, values[None], kv_dtype)[0], expected)
+
+
+@pytest.mark.parametrize("kv_dtype", KV_CODES, ids=str)
+def test_a_quantized_cache_hides_no_nan_or_infinity(kernels, kv_dtype):
+    values = torch.ones(4, 20)
+    values[:3, 17] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+    out = read_back(kernels, values, kv_dtype)
+    assert out[:3].isnan().all()
+    torch.testing.assert_close(out[3], values[3])
 
 
 @pytest.mark.parametrize("layer", LAYERS)
