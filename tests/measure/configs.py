@@ -1,8 +1,8 @@
-"""Says which of a folder's model configs Triolet accepts, and what the rest need. It reads no weights.
+"""Says which of a folder's model configs Triolet accepts, and what the rest need.
 
 python -m tests.measure.configs FOLDER
 
-A model is a subfolder with a config.json, or NAME_config.json with perhaps NAME_hf_quant_config.json.
+A model is a subfolder with a config.json, or NAME_config.json and any NAME_hf_quant_config.json.
 """
 
 import collections

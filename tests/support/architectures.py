@@ -2,17 +2,26 @@
 
 import copy
 import re
+from functools import partial
 from typing import NamedTuple
+
+import torch
+import transformers
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import triolet
 from tests.support.oracle import assert_matches_reference, random_prompts
 from tests.support.tokenizer import EOS, VOCAB_SIZE, byte_tokenizer
+from triolet.model.networks.choice import choose_implementation
+from triolet.model.options import ModelOptions
 
 CONTEXT = 128
 WINDOW = 20
 LAYERS = 4
 PROMPTS = (70, 33, 5)  # longer than the window, and than a step
 MOST_PARAMETERS = 30_000_000
+IMAGE = 200
+SPECIAL = [0, 1, EOS, IMAGE, IMAGE + 1, IMAGE + 2]  # a client may send these too
 
 
 def _each(value, names):
@@ -44,13 +53,48 @@ SIZES = {
     **_each(True, "use_sliding_window is_decoder"),
     **_each(2, "max_window_layers"),
     "is_encoder_decoder": False,
-    "bos_token_id": None,
+    **_each(IMAGE, "image_token_id image_token_index"),
+    **_each(IMAGE + 1, "audio_token_id audio_token_index"),
+    **_each(IMAGE + 2, "video_token_id video_token_index"),
+    "bos_token_id": 1,
     "eos_token_id": EOS,
 }
+_FAILED = "cannot be built|cannot run a batch|is not valid"
+_BY_KIND = "layers need|attention interface|recurrent|decoder-only"
 _TOWER = {"depth": 1, "num_hidden_layers": 1, "out_hidden_size": 64, "deepstack_visual_indexes": []}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"] * (LAYERS // 2)}
 # What an architecture needs besides, to be valid or to use what sets it apart.
-SETTINGS = {}
+SETTINGS = {
+    "cohere_compass_text": {
+        **MIXED,
+        "rope_parameters": {
+            kind: {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}
+            for kind in MIXED["layer_types"]
+        },
+    },
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 2.0},
+        "ffn_config": {"ffn_hidden_size": 32, "moe_top_k": 2},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.9, 0.9, 0, 0.0]},
+    "gemma4_text": {"num_kv_shared_layers": 2},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "llama4_text": {"floor_scale": 8, "attention_chunk_size": 96},
+    "longcat_flash": {"head_dim": 8, "zero_expert_num": 4, "num_layers": 2},
+    "ministral3": {
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 4.0,
+            "original_max_position_embeddings": 32,
+            "llama_4_scaling_beta": 0.3,
+        }
+    },
+    "mllama_text_model": {"cross_attention_layers": [2]},
+    "modernbert-decoder": {"local_attention": 2 * WINDOW, "cls_token_id": 1, "sep_token_id": 2},
+}
 
 
 class Verdict(NamedTuple):
@@ -59,8 +103,6 @@ class Verdict(NamedTuple):
 
 
 def causal_types():
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
     return sorted(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES)
 
 
@@ -84,15 +126,11 @@ def tiny_settings(config):
 
 
 def tiny_config(model_type, **settings):
-    from transformers import AutoConfig
-
-    settings = tiny_settings(AutoConfig.for_model(model_type)) | settings
-    return AutoConfig.for_model(model_type, **settings)
+    settings = tiny_settings(transformers.AutoConfig.for_model(model_type)) | settings
+    return transformers.AutoConfig.for_model(model_type, **settings)
 
 
 def reference_class(config):
-    import transformers
-
     wrappers = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     if config.get_text_config() is not config and type(config) in wrappers:
         return wrappers[type(config)]
@@ -101,8 +139,6 @@ def reference_class(config):
 
 def save_architecture(folder, config):
     """Returns the model as transformers loads it. No parameter keeps a value that hides faults."""
-    import torch
-
     kind = reference_class(config)
     with torch.device("meta"):
         size = kind._from_config(copy.deepcopy(config)).num_parameters()
@@ -125,36 +161,48 @@ def save_architecture(folder, config):
 
 
 async def judge(folder, model_type, settings=None, **options):
-    from triolet.model.networks.choice import choose_implementation
-    from triolet.model.options import ModelOptions
-
     options = {"model_impl": "transformers", "max_num_batched_tokens": 24} | options
     try:
         config = tiny_config(model_type, **settings or {})
     except Exception as error:
-        return Verdict("unbuilt", _brief(error))
-    try:
-        choose_implementation(config.to_dict(), ModelOptions(**options))
-    except triolet.LoadError as error:
-        return Verdict("refused", str(error))
+        return _judge_default(model_type, options) or Verdict("unbuilt", _brief(error))
+    # A module that failed may have been failed by our tiny config, so transformers tries it too.
+    if (refusal := _refusal(config.to_dict(), options)) and not re.search(_FAILED, refusal.detail):
+        return refusal
     try:
         reference = save_architecture(folder, config)
+        expected = partial(_without_cache, reference)
+        expected(torch.tensor([SPECIAL]))
     except Exception as error:
-        return Verdict("unbuilt", _brief(error))
-
-    def without_cache(tokens):
-        return reference(input_ids=tokens, use_cache=False)
-
+        return _judge_default(model_type, options) or Verdict("unbuilt", _brief(error))
+    prompts = random_prompts(PROMPTS)
+    prompts[1][8:8] = SPECIAL
     try:
         async with triolet.open_engine(folder, **options) as engine:
-            worst = await assert_matches_reference(
-                engine, without_cache, random_prompts(PROMPTS), max_tokens=4
-            )
+            worst = await assert_matches_reference(engine, expected, prompts, max_tokens=4)
     except triolet.LoadError as error:
         return Verdict("refused", str(error))
     except Exception as error:
         return Verdict("WRONG", _brief(error))
     return Verdict("matches", f"{worst:.1e}")
+
+
+def _without_cache(reference, tokens):
+    return reference(input_ids=tokens, use_cache=False)
+
+
+def _refusal(given, options):
+    try:
+        choose_implementation(given, ModelOptions(**options))
+    except triolet.LoadError as error:
+        return Verdict("refused", str(error))
+    return None
+
+
+def _judge_default(model_type, options):
+    """An architecture that is refused for its kind of layers needs no tiny form."""
+    refusal = _refusal({"model_type": model_type}, options)
+    return refusal if refusal and re.search(_BY_KIND, refusal.detail) else None
 
 
 def _brief(error):

@@ -6,6 +6,7 @@ from typing import Any
 import attrs
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from triolet.arithmetic import round_up
 from triolet.kernels.interface import Attention
@@ -88,12 +89,27 @@ class AttentionSurvey:
         return self._windows[id(mask)]
 
 
+class _AllText(TorchFunctionMode):
+    """A wrapper's mask function looks up each token's image in a table as long as the step.
+
+    Text has -1 there, and so has any position past the table's end.
+    """
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if func is Tensor.__getitem__ and args[0].ndim == 2 and bool((args[0] == -1).all()):
+            return torch.tensor(-1)
+        return func(*args, **kwargs or {})
+
+
 def find_window(rule: Callable[..., Tensor], context: int) -> int | None:
     """Asks a mask function what rows see, as far out as the context goes."""
     keys, zero = torch.arange(context), torch.tensor(0)
 
     def seen_by(row: int) -> Tensor:
-        return rule(zero, zero, torch.tensor(row), keys).expand(context)
+        with _AllText():
+            return rule(zero, zero, torch.tensor(row), keys).expand(context)
 
     window = int(seen_by(context - 1).sum())
     rows = {0, 1, 2, window - 1, window, window + 1, 2 * window, context // 2, context - 2}

@@ -1,7 +1,7 @@
 """Calls a module on a step's rows, as if they were one sequence, and intercepts its attention.
 
-When transformers decodes, all that a token learns of those before it comes through the cache and the
-attention function. Both are ours here, so a module that needs more than we keep has to ask for it.
+When transformers decodes, all that a token learns of those before it comes through the cache and
+the attention function. Both are ours here, so a module that needs more has to ask for it.
 """
 
 import inspect
@@ -85,6 +85,7 @@ def call_module(module: Any, tokens: Tensor, positions: Tensor, interceptor: Int
         return module(
             input_ids=tokens.long()[None],
             position_ids=positions[None],
+            attention_mask=torch.ones_like(positions)[None],  # or some size one by the cache
             use_cache=True,
             **{_cache_keyword(kind): PassingCache(positions)},
         )

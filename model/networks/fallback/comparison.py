@@ -1,6 +1,6 @@
 """Compares our steps with the module's own forward pass at start-up, one submodule at a time.
 
-Both use the same packed weights, so quantizing them changes nothing here. After a submodule's result
+Both use the same packed weights, so quantizing them changes nothing here. Once a submodule's result
 is compared, the expected one takes its place, so rounding cannot grow with the model's depth.
 """
 

@@ -49,5 +49,5 @@ def _limits(config: Any) -> Iterator[tuple[int, str]]:
             yield rope["original_max_position_embeddings"], reason
         elif "dynamic" in kind:
             yield config.max_position_embeddings, reason
-    if chunk := getattr(config, "attention_chunk_size", None):
-        yield chunk, "it attends in chunks past that"
+    if "chunked_attention" in (getattr(config, "layer_types", None) or ()):
+        yield config.attention_chunk_size, "it attends in chunks past that"

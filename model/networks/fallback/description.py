@@ -6,13 +6,23 @@ import attrs
 import torch
 from transformers import PreTrainedConfig
 
-from triolet.model.errors import LoadError, one_line, unsupported
+from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.fallback.context import choose_context
 from triolet.model.networks.fallback.modules import build_module, read_config
 from triolet.model.networks.fallback.survey import Survey, survey
 from triolet.model.quantization.formats import QuantizationFormat
 
 _ATTENTION_LAYERS = {"attention", "chunked_attention", "full_attention", "sliding_attention"}
+_RECURRENT, _SPARSE = "a recurrent state", "an indexer that chooses which tokens to attend to"
+_NEEDS = {
+    "compressed_sparse_attention": f"a compressed cache and {_SPARSE}",
+    "conv": _RECURRENT,
+    "hybrid": _RECURRENT,
+    "hybrid_sliding": _RECURRENT,
+    "indexed_attention": _SPARSE,
+    "linear_attention": _RECURRENT,
+    "mamba": _RECURRENT,
+}
 
 
 @attrs.frozen(kw_only=True)
@@ -57,8 +67,10 @@ def describe_module(
     config = read_config(given)
     try:
         text = config.get_text_config()
+        _check_sizes_were_read(given, config)
         if unknown := set(getattr(text, "layer_types", None) or ()) - _ATTENTION_LAYERS:
-            raise unsupported("layer_types", min(unknown))
+            needs = _NEEDS.get(min(unknown), "more than attention over keys and values")
+            raise LoadError(f"its {min(unknown)} layers need {needs}")
         module = build_module(config, torch.float32)
         context, reason = choose_context(text, max_model_len)
     except LoadError:
@@ -93,6 +105,16 @@ def describe_module(
         plain_parameters=counts["plain"],
         attention_cost=sum(2 * each.heads * each.head_size for each in full) / multiplied,
     )
+
+
+def _check_sizes_were_read(given: dict[str, Any], config: PreTrainedConfig) -> None:
+    """A wrapper's config that lacks its text part silently gets transformers' default one."""
+    text = config.get_text_config()
+    names = [name for name in config.sub_configs if getattr(config, name, None) is text]
+    if names and names[0] not in given:
+        for name in ("hidden_size", "num_hidden_layers", "num_attention_heads", "sliding_window"):
+            if given.get(name) not in (None, getattr(text, name, None) or given.get(name)):
+                raise LoadError(f"config.json has {name} outside {names[0]}, where it is not read")
 
 
 def is_table(found: Survey, name: str, shape: tuple[int, ...]) -> bool:
