@@ -7,7 +7,7 @@ OLDEST_TRITON := $(VENV)/oldest-triton
 # Real chat templates for the tests. They come with trl, whose own needs are large.
 TEMPLATES := $(VENV)/templates
 
-.PHONY: install serve test soak fuzz lint cubins cpu-targets gpu-check
+.PHONY: install serve test soak architectures fuzz lint cubins cpu-targets gpu-check
 
 install: $(VENV)/.installed $(TEMPLATES) $(if $(filter Linux,$(shell uname)),$(OLDEST_TRITON))
 
@@ -33,6 +33,10 @@ soak: install
 	TRIOLET_SOAK_REQUESTS=100000 TRIOLET_NEIGHBOUR_SECONDS=10 \
 		$(BIN)/pytest --capture=no --timeout=0 $(ARGS) tests/soak \
 		tests/server/transport/test_host.py::test_h2load_on_one_connection
+
+# Every causal architecture in transformers, as a tiny checkpoint. The tests run a sample.
+architectures: install
+	$(BIN)/python -m tests.measure.architectures $(ARGS)
 
 fuzz: install
 	$(BIN)/pip install --quiet atheris

@@ -59,7 +59,7 @@ SIZES = {
     "bos_token_id": 1,
     "eos_token_id": EOS,
 }
-_FAILED = "cannot be built|cannot run a batch|is not valid"
+_FAILED = "cannot be built|trial step failed|is not valid"
 _BY_KIND = "layers need|attention interface|recurrent|decoder-only"
 _TOWER = {"depth": 1, "num_hidden_layers": 1, "out_hidden_size": 64, "deepstack_visual_indexes": []}
 MIXED = {"layer_types": ["sliding_attention", "full_attention"] * (LAYERS // 2)}
@@ -76,8 +76,11 @@ SETTINGS = {
         "attn_config": {"rope_theta": 1e4, "kv_n_heads": 2, "clip_qkv": 2.0},
         "ffn_config": {"ffn_hidden_size": 32, "moe_top_k": 2},
     },
+    "emu3": {"vocabulary_map": {"<image>": IMAGE, "<|extra_200|>": IMAGE + 1}},
+    "xmod": {"default_language": "en_XX"},
+    "blt": {"encoder_hash_byte_group_vocab": 64},
     "dots1": {"n_shared_experts": 1},
-    "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": [0.9, 0.9, 0, 0.0]},
+    "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": 0.9},
     "gemma4_text": {"num_kv_shared_layers": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
@@ -94,6 +97,14 @@ SETTINGS = {
     },
     "mllama_text_model": {"cross_attention_layers": [2]},
     "modernbert-decoder": {"local_attention": 2 * WINDOW, "cls_token_id": 1, "sep_token_id": 2},
+}
+# These take more than token ids, or need packages that Triolet does not.
+NO_TINY_FORM = {
+    "gemma3n",
+    "gemma4_assistant",
+    "gemma4_unified_assistant",
+    "musicgen",
+    "musicgen_melody",
 }
 
 
@@ -202,7 +213,8 @@ def _refusal(given, options):
 def _judge_default(model_type, options):
     """An architecture that is refused for its kind of layers needs no tiny form."""
     refusal = _refusal({"model_type": model_type}, options)
-    return refusal if refusal and re.search(_BY_KIND, refusal.detail) else None
+    is_certain = refusal and (model_type in NO_TINY_FORM or re.search(_BY_KIND, refusal.detail))
+    return refusal if is_certain else None
 
 
 def _brief(error):

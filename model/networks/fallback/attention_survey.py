@@ -47,7 +47,7 @@ class AttentionSurvey:
         self.calls: list[AttentionCall] = []
         self._names, self._rows, self._context = names, rows, context
         self._masks: list[tuple[Tensor, Callable[..., Tensor]]] = []
-        self._windows: dict[int, int | None] = {}
+        self._windows: dict[Callable[..., Tensor], int | None] = {}
 
     def mask(self, **settings: Any) -> Tensor:
         token = torch.zeros(1, 1, self._rows, self._rows)
@@ -81,12 +81,14 @@ class AttentionSurvey:
         return query.new_zeros(1, rows, heads, value.shape[3])
 
     def _window_of(self, mask: Any) -> int | None:
-        rule = next((rule for token, rule in self._masks if token is mask), None)
+        masks = self._masks if isinstance(mask, Tensor) else []
+        # A view of the whole mask will do. It shares the count of edits too.
+        rule = next((rule for token, rule in masks if token.is_set_to(mask)), None)
         if rule is None or mask._version:
             raise LoadError("it makes or edits its own attention mask, as for ALiBi or an indexer")
-        if id(mask) not in self._windows:
-            self._windows[id(mask)] = find_window(rule, self._context)
-        return self._windows[id(mask)]
+        if rule not in self._windows:
+            self._windows[rule] = find_window(rule, self._context)
+        return self._windows[rule]
 
 
 class _AllText(TorchFunctionMode):

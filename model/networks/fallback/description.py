@@ -7,6 +7,7 @@ import torch
 from transformers import PreTrainedConfig
 
 from triolet.model.errors import LoadError, one_line
+from triolet.model.networks.fallback.calling import IMPLEMENTATION
 from triolet.model.networks.fallback.context import choose_context
 from triolet.model.networks.fallback.modules import build_module, read_config
 from triolet.model.networks.fallback.survey import Survey, survey
@@ -76,6 +77,8 @@ def describe_module(
     except LoadError:
         raise
     except Exception as error:
+        if error.args == (IMPLEMENTATION,):  # it looked for us in a table of its own classes
+            raise LoadError("it does not use transformers' attention interface") from error
         raise LoadError(f"its module cannot be built: {one_line(error)[:200]}") from error
     distinct = dict(module.named_parameters())  # of tied ones, the first
     found = survey(module, context)

@@ -123,7 +123,7 @@ def survey(module: Any, context: int) -> Survey:
 def _explain(error: Exception) -> str:
     if isinstance(error, AttributeError) and isinstance(error.obj, PassingCache):
         return f"it keeps more than keys and values between tokens (it needs cache.{error.name})"
-    return f"it cannot run a batch of ragged rows: {one_line(error)[:200]}"
+    return f"a trial step failed: {one_line(error)[:200]}"
 
 
 def is_within(name: str, parent: str) -> bool:
