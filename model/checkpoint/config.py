@@ -18,9 +18,14 @@ def read_config(folder: Path) -> dict[str, Any]:
     text = config.get("text_config")
     given = config.get("quantization_config")
     given = given or (text.get("quantization_config") if isinstance(text, dict) else None)
-    if not given or (isinstance(given, dict) and not {"quant_method", "quant_algo"} & given.keys()):
+    if not given or (isinstance(given, dict) and _says_too_little(given)):
         given = _from_other_files(folder) or given
     return config | {"quantization_config": given} if given else config
+
+
+def _says_too_little(given: dict[str, Any]) -> bool:
+    names_an_algorithm = "quant_algo" in given or "quantization" in given
+    return given.get("quant_method") in (None, "modelopt") and not names_an_algorithm
 
 
 def _from_other_files(folder: Path) -> dict[str, Any] | None:

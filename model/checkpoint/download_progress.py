@@ -11,7 +11,7 @@ from typing import Any
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled
 from tqdm import tqdm
 
-logger = logging.getLogger("triolet.model")
+logger = logging.getLogger("triolet.download")
 
 POLL = 0.2  # seconds
 LONGEST_SILENCE = 10.0  # seconds between lines where no bar shows that the process is alive

@@ -1,17 +1,19 @@
 """Reads `quantization_config`, and refuses by name what the loader could not honour."""
 
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 import attrs
 
 from triolet.model.errors import LoadError, one_line
+
+Method = Literal["awq", "gptq", "fp8", "mxfp4", "modelopt", "compressed-tensors"]
 
 
 @attrs.frozen(kw_only=True)
 class QuantizationFormat:
     """Which layers are quantized, and in how many groups, is read from their tensors."""
 
-    method: Literal["awq", "gptq", "fp8", "mxfp4", "modelopt", "compressed-tensors"]
+    method: Method
     bits: int  # the most that a layer has
     group: int | None = None  # inputs that share a scale
     block_outputs: int | None = None  # and outputs, where scales are for blocks
@@ -22,7 +24,7 @@ class QuantizationFormat:
 
 
 class _Unsupported(Exception):
-    """Its arguments are a setting's name and value."""
+    """Its arguments are a setting's name, its value, and any values that are supported."""
 
 
 def read_format(given: Any, file: str = "config.json") -> QuantizationFormat | None:
@@ -32,11 +34,13 @@ def read_format(given: Any, file: str = "config.json") -> QuantizationFormat | N
     try:
         return _read(given)
     except _Unsupported as error:
-        name, value = error.args
-        raise LoadError(f"the {name} {value!r:.80} of {where} is not supported") from None
+        name, value, *allowed = error.args
+        cause = f"the {name} {value!r:.80} of {where} is not supported"
+        known = ", ".join(repr(each) for each in allowed if each not in (None, {}))
+        raise LoadError(f"{cause}; Triolet reads {known}" if known else cause) from None
     except KeyError as error:
         raise LoadError(f"{where} has no {error.args[0]}") from None
-    except (AttributeError, LookupError, TypeError, ValueError) as error:
+    except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as error:
         raise LoadError(f"{where} is not valid: {one_line(error)}") from error
 
 
@@ -45,12 +49,29 @@ def _setting(given: dict[str, Any], name: str, *allowed: Any) -> Any:
     value = allowed[0] if given.get(name) is None else given[name]
     value = value.lower() if isinstance(value, str) else value
     if value not in allowed:
-        raise _Unsupported(name, value)
-    return value
+        raise _Unsupported(name, value, *allowed)
+    return allowed[allowed.index(value)]  # 4 for 4.0
 
 
-def _group(size: Any) -> int | None:
-    return int(size) if size is not None and size > 0 else None
+def _size(name: str, value: Any) -> int | None:
+    """None for a whole row or column, which GPTQ spells -1."""
+    if value is None:
+        return None
+    if type(value) not in (int, float) or not float(value).is_integer():
+        raise ValueError(f"{name} must be a whole number, not {value!r:.80}")
+    return int(value) if value > 0 else None
+
+
+def _group_size(given: dict[str, Any], default: int | None = None) -> int | None:
+    return _size("group_size", given.get("group_size", default))
+
+
+def _block(given: dict[str, Any], name: str, *default: int | None) -> tuple[int | None, int | None]:
+    """The outputs and inputs that share a scale."""
+    sizes = given.get(name) or default
+    if not isinstance(sizes, list | tuple) or len(sizes) != 2:
+        raise ValueError(f"{name} must be a list of two numbers, not {sizes!r:.80}")
+    return _size(name, sizes[0]), _size(name, sizes[1])
 
 
 def _read(given: dict[str, Any]) -> QuantizationFormat:
@@ -61,7 +82,7 @@ def _read(given: dict[str, Any]) -> QuantizationFormat:
             _setting(given, "version", "gemm")
             _setting(given, "format", "gemm")
             _setting(given, "zero_point", True)
-            group = _group(given.get("group_size", 128))
+            group = _group_size(given, 128)
             return QuantizationFormat(method="awq", bits=_setting(given, "bits", 4), group=group)
         case "gptq":
             _setting(given, "is_marlin_format", False)
@@ -71,12 +92,12 @@ def _read(given: dict[str, Any]) -> QuantizationFormat:
             return QuantizationFormat(
                 method="gptq",
                 bits=_setting(given, "bits", 4),
-                group=_group(given.get("group_size", 128)),
+                group=_group_size(given, 128),
                 zero_offset=0 if "gptq_v2" in layouts else 1,
             )
         case "fp8":
             _setting(given, "fmt", "e4m3", "float8_e4m3fn")
-            outputs, group = map(_group, given.get("weight_block_size") or (None, None))
+            outputs, group = _block(given, "weight_block_size", None, None)
             return QuantizationFormat(
                 method="fp8",
                 bits=8,
@@ -91,7 +112,7 @@ def _read(given: dict[str, Any]) -> QuantizationFormat:
             return _modelopt(given.get("quantization", given))
         case "compressed-tensors":
             return _compressed_tensors(given)
-    raise _Unsupported("quant_method", given["quant_method"])
+    raise _Unsupported("quant_method", given["quant_method"], *get_args(Method))
 
 
 _GPTQ_LAYOUT_KEYS = ("checkpoint_format", "format")
@@ -109,13 +130,13 @@ def _modelopt(given: dict[str, Any]) -> QuantizationFormat:
     layers = [given]
     if str(given["quant_algo"]).lower() == "mixed_precision":
         layers = list(given["quantized_layers"].values())
-    known = _NVFP4 | _FP8_WITH_INPUTS | _FP8_WITHOUT
+    known = sorted(_NVFP4 | _FP8_WITH_INPUTS | _FP8_WITHOUT)
     algorithms = set()
     for layer in layers:
         algorithms.add(algorithm := _setting(layer, "quant_algo", None, *known))
         if algorithm in _NVFP4:
             _setting(layer, "group_size", 16)
-    outputs, group = map(_group, given.get("weight_block_size") or (128, 128))
+    outputs, group = _block(given, "weight_block_size", 128, 128)
     in_fp8 = algorithms - _NVFP4 - {None}
     return QuantizationFormat(
         method="modelopt",
@@ -151,9 +172,9 @@ def _compressed_tensors(given: dict[str, Any]) -> QuantizationFormat:
         if not is_integer:
             inputs = scheme.get("input_activations") or {}
             input_types.add((inputs.get("type"), inputs.get("num_bits")))
-        blocks.add(tuple(weights.get("block_structure") or (None, weights.get("group_size"))))
+        blocks.add(_block(weights, "block_structure", None, _group_size(weights)))
     # Where the schemes differ, each layer's sizes follow from the shape of its scales.
-    outputs, group = map(_group, blocks.pop() if len(blocks) == 1 else (None, None))
+    outputs, group = blocks.pop() if len(blocks) == 1 else (None, None)
     return QuantizationFormat(
         method="compressed-tensors",
         bits=bits,

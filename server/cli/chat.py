@@ -60,7 +60,7 @@ def chat(
                 ask = partial(_ask_server, base, api_key, model or await first_model(base, api_key))
             await _Conversation(ask, opening).run()
 
-    start_logging("warning")
+    start_logging()
     try:
         trio.run(run)
     except* (LoadError, ClientError, EngineError) as group:

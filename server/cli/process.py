@@ -21,9 +21,11 @@ SWITCH_INTERVAL = 0.001
 LAST_WORDS = 2.0  # seconds that an exit waits for its output to be read
 
 
-def start_logging(level: str) -> None:
+def start_logging(level: str | None = None) -> None:
+    """A command with no level to choose logs warnings, and the progress of a download."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
-    logging.getLogger("triolet").setLevel(level.upper())
+    logging.getLogger("triolet").setLevel((level or "warning").upper())
+    logging.getLogger("triolet.download").setLevel((level or "info").upper())
 
 
 def never_wait_for_output() -> None:

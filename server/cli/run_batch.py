@@ -53,7 +53,7 @@ def run_batch(model: str, input_file: Path, output_file: Path, **flags: Any) -> 
             raise click.UsageError(f"{path} must be a regular file, so that a run can resume")
     if output_file.exists() and output_file.samefile(input_file):
         raise click.UsageError("the input and the output are the same file")
-    start_logging("warning")
+    start_logging()
     never_wait_for_output()
     try:
         status = trio.run(_run, model, options, input_file, output_file)

@@ -21,6 +21,7 @@ from triolet.model.checkpoint import download_progress
 from triolet.model.checkpoint.hub import download_small_files, plan_download
 from triolet.model.checkpoint.tensors import INDEX_FILE, SINGLE_FILE, StoredTensors
 from triolet.model.runtime import machine
+from triolet.server.cli.process import start_logging
 
 SHARDS = ["a.safetensors", "b.safetensors"]
 
@@ -179,3 +180,11 @@ def test_a_terminal_gets_a_bar_and_the_log_each_tenth(hub, monkeypatch, caplog):
     download()
     assert bar.search(terminal.getvalue())
     assert len(re.findall(r"\(5\d%\)", caplog.text)) == 1
+
+
+@pytest.mark.parametrize(("level", "shown"), [(None, True), ("info", True), ("warning", False)])
+def test_every_command_logs_a_download_unless_told_not_to(level, shown, hub, caplog):
+    caplog.set_level(logging.NOTSET, "triolet.download")  # so that it is put back afterwards
+    start_logging(level)
+    download()
+    assert ("of weights for" in caplog.text) == shown

@@ -13,7 +13,7 @@ from tests.support.oracle import (
     load_reference,
     random_prompts,
 )
-from tests.support.packed import AWQ_ORDER, FORMATS, save_packed, words
+from tests.support.packed import AWQ_ORDER, FORMATS, save_gpt_oss_blocks, save_packed, words
 from triolet.kernels.plain import dequantize
 from triolet.model.quantization.quantize import quantize
 from triolet.model.quantization.regroup import regroup
@@ -50,6 +50,36 @@ async def test_a_format_on_the_triton_kernels(format, tmp_path, quick_start):
 @pytest.mark.parametrize("family", ["mixtral", "phi3"])
 async def test_experts_and_fused_layers(family, format, tmp_path):
     await assert_matches(save_family(tmp_path / "model", family), format)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, INTERPRETER, {"model_impl": "transformers"}], ids=["cpu", "triton", "module"]
+)
+async def test_gpt_oss_in_mxfp4(options, tmp_path, quick_start):
+    folder = save_family(tmp_path / "model", "gpt_oss")
+    reference = load_reference(save_gpt_oss_blocks(folder))
+    async with triolet.open_engine(folder, **options) as engine:
+        await assert_matches_reference(engine, reference, random_prompts([9]), 2)
+
+
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+@pytest.mark.parametrize(
+    ("family", "format"),
+    [
+        ("deepseek_v3", "fp8-blocks"),
+        ("deepseek_v3", "modelopt-mixed"),
+        ("qwen3_5_moe", "modelopt-mixed"),
+        ("qwen3_next", "modelopt-nvfp4"),
+        ("gemma4_moe", "modelopt-nvfp4"),
+        ("glm4_moe", "modelopt-nvfp4"),
+        ("mixtral", "modelopt-nvfp4"),
+    ],
+)
+async def test_newer_families_with_a_packed_output_layer(family, format, model_impl, tmp_path):
+    folder = save_family(tmp_path / "model", family)
+    reference = load_reference(save_packed(folder, format, r"proj(_\w+)?\.weight$|\.w\d\.|lm_head"))
+    async with triolet.open_engine(folder, model_impl=model_impl) as engine:
+        await assert_matches_reference(engine, reference, random_prompts([25]), 2)
 
 
 @pytest.mark.parametrize("quantization", ["int8", "int4"])

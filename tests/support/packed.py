@@ -4,7 +4,9 @@ compressed-tensors is packed by its own library. The others follow their makers'
 a time; tests/model/test_packed.py holds those to words that AutoAWQ and AutoGPTQ produced.
 """
 
+import re
 import shutil
+from functools import partial
 
 import torch
 
@@ -149,13 +151,36 @@ FORMATS = {
 }
 
 
-def save_packed(folder, format):
-    """Pack the checkpoint in `folder`. Returns a folder with the same model in float32."""
+def save_gpt_oss_blocks(folder):
+    """Gives its experts MXFP4 codes, as OpenAI stores them. Returns the same in float32."""
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    twin, meanings = shutil.copytree(folder, folder.with_name(f"{folder.name}-floats")), {}
+    draw = partial(torch.randint, dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+
+    def pack_experts(tensors):
+        for name in [
+            n for n in tensors if n.endswith(("experts.gate_up_proj", "experts.down_proj"))
+        ]:
+            count, inputs, outputs = tensors.pop(name).shape
+            blocks = tensors[f"{name}_blocks"] = draw(256, (count, outputs, inputs // 32, 16))
+            scales = tensors[f"{name}_scales"] = draw(121, 125, blocks.shape[:-1])
+            meanings[name] = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+
+    edit_tensors(folder, pack_experts)
+    assert meanings
+    edit_tensors(twin, lambda tensors: tensors.update(meanings))
+    edit_config(folder, quantization_config={"quant_method": "mxfp4"})
+    return twin
+
+
+def save_packed(folder, format, chosen=r"\.layers\.(?!.*\.gate\.weight$)"):
+    """Pack the matrices in `folder` whose names match. Returns the same model in float32."""
     config, pack = FORMATS[format]
     twin, meanings = shutil.copytree(folder, folder.with_name(f"{folder.name}-floats")), {}
 
     def pack_layers(tensors):
-        for name in [n for n in tensors if ".layers." in n and not n.endswith(".gate.weight")]:
+        for name in [n for n in tensors if re.search(chosen, n)]:
             if tensors[name].ndim == 2:
                 stored, meanings[name] = pack(tensors.pop(name).float())
                 for suffix, tensor in stored.items():
