@@ -65,6 +65,16 @@ class ExpertReader:
         gate_up = tuple(self._pack(layer, readers, run) for run in runs)
         return gate_up, (self._pack(layer, readers, [down]),)
 
+    def read_fused(self, name: str, count: int, outputs: int, inputs: int) -> Matrix:
+        """One quantized tensor for all experts, with its outputs as stored and no biases."""
+        whole = WeightSlice(name, outputs, inputs, range(outputs), range(inputs))
+
+        def weight(index: int) -> Weight:
+            source = _OneExpert(self.linears.source, index, count)
+            return attrs.evolve(self.linears, source=source).weight(whole)
+
+        return self.kernels.pack_experts(_OnDemand(weight, count))
+
     def _is_fused(self, layer: ExpertLayer) -> bool:
         names = (f"{layer.name}.gate_up_proj{ending}" for ending in ("", "_blocks"))
         return any(map(self.linears.source.shape_of, names))

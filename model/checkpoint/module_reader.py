@@ -191,11 +191,16 @@ class ModuleReader:
         if asked != up_name:
             return  # both are read at once
         convert = partial(self._convert, quantization=self._quantization)
+        reader = ExpertReader(self._linears(), self._kernels, convert)
         if (layer := self._stored_one_by_one(part, up_name, down_name)) is not None:
-            up, down = ExpertReader(self._linears(), self._kernels, convert).read(layer)
+            up, down = reader.read(layer)
         else:
 
             def pack(name: str) -> tuple[tuple[Any, int]]:
+                if (stored := self._quantized_whole(name)) is not None:
+                    count, *sizes = self._empty[name].shape
+                    outputs, inputs = sizes[::-1] if part.is_transposed else sizes
+                    return ((reader.read_fused(stored, count, outputs, inputs), outputs),)
                 fused = self._floats(name).mT if part.is_transposed else self._floats(name)
                 return ((self._kernels.pack_experts([*map(convert, fused)]), fused.shape[1]),)
 
@@ -203,6 +208,12 @@ class ModuleReader:
         part.forward = PackedExperts(part, self._kernels, up, down)
         for name in names:
             put_tensor(self._module, name, PackedWeight.of(name, self._stand_in(name), None))
+
+    def _quantized_whole(self, name: str) -> str | None:
+        """What the checkpoint calls these fused experts, if it has them in MXFP4."""
+        found = (old for old, new in self._names.renamed.items() if new == f"{name}_blocks")
+        stored = next(found, None) if self._description.format else None
+        return None if stored is None else stored.removesuffix("_blocks")
 
     def _stored_one_by_one(self, part: Any, up: str, down: str) -> ExpertLayer | None:
         count, hidden, inner = self._empty[down].shape

@@ -4,25 +4,9 @@ import pytest
 import torch
 
 from tests.support import kernel_cases as cases
-from tests.support.kernel_cases import PLAIN, agree, indices, poisoned
-from triolet.kernels.interface import FP4_TABLE, Quantized, Routing, RoutingRule
+from tests.support.kernel_cases import PLAIN, TABLE_FORMS, agree, indices, poisoned, with_table
+from triolet.kernels.interface import Routing, RoutingRule
 from triolet.kernels.plain import dequantize
-
-UNEVEN_TABLE = (-128, -101, -80, -63, -47, -33, -20, -9, 2, 14, 27, 39, 55, 70, 91, 127)
-TABLE_FORMS = {
-    "nvfp4": (FP4_TABLE, 16, torch.float8_e4m3fn),
-    "mxfp4": (FP4_TABLE, 32, torch.float8_e8m0fnu),
-    "uneven": (UNEVEN_TABLE, 32, torch.float16),
-}
-
-
-def with_table(form, outputs, inputs, group=None):
-    table, usual, dtype = TABLE_FORMS[form]
-    group = group or usual
-    scales = (2 ** (10 * torch.rand(outputs, -(-inputs // group)) - 9)).to(dtype)
-    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
-    output_scales = (0.5 + torch.rand(outputs)) / inputs**0.5 / max(table)
-    return Quantized(codes, scales, group, table=table, output_scales=output_scales)
 
 
 def product(backend, x, weight, bias=None):

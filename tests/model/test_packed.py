@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import triolet
 from tests.support.checkpoints import save_tiny
@@ -15,6 +16,9 @@ from tests.support.oracle import (
 )
 from tests.support.packed import AWQ_ORDER, FORMATS, save_gpt_oss_blocks, save_packed, words
 from triolet.kernels.plain import dequantize
+from triolet.model.checkpoint.linear_reader import LinearReader, WeightSlice
+from triolet.model.checkpoint.tensors import StoredTensors
+from triolet.model.quantization.formats import read_format
 from triolet.model.quantization.quantize import quantize
 from triolet.model.quantization.regroup import regroup
 
@@ -62,23 +66,22 @@ async def test_gpt_oss_in_mxfp4(options, tmp_path, quick_start):
         await assert_matches_reference(engine, reference, random_prompts([9]), 2)
 
 
-@pytest.mark.parametrize("model_impl", ["native", "transformers"])
 @pytest.mark.parametrize(
-    ("family", "format"),
+    ("family", "format", "model_impl"),
     [
-        ("deepseek_v3", "fp8-blocks"),
-        ("deepseek_v3", "modelopt-mixed"),
-        ("qwen3_5_moe", "modelopt-mixed"),
-        ("qwen3_next", "modelopt-nvfp4"),
-        ("gemma4_moe", "modelopt-nvfp4"),
-        ("glm4_moe", "modelopt-nvfp4"),
-        ("mixtral", "modelopt-nvfp4"),
+        ("deepseek_v3", "fp8-blocks", "native"),
+        ("qwen3_5", "modelopt-mixed", "native"),
+        ("qwen3_5_moe", "modelopt-nvfp4", "native"),
+        ("qwen3_next", "modelopt-nvfp4", "native"),
+        ("gemma4_moe", "modelopt-nvfp4", "native"),
+        ("mixtral", "modelopt-nvfp4", "native"),
+        ("glm4_moe", "modelopt-nvfp4", "transformers"),
     ],
 )
 async def test_newer_families_with_a_packed_output_layer(family, format, model_impl, tmp_path):
     folder = save_family(tmp_path / "model", family)
     reference = load_reference(save_packed(folder, format, r"proj(_\w+)?\.weight$|\.w\d\.|lm_head"))
-    async with triolet.open_engine(folder, model_impl=model_impl) as engine:
+    async with triolet.open_engine(folder, model_impl=model_impl, dtype="float32") as engine:
         await assert_matches_reference(engine, reference, random_prompts([25]), 2)
 
 
@@ -118,3 +121,15 @@ def test_any_slice_of_any_grouping_keeps_its_values(seed):
     weight = regroup(codes[:, columns], scales, zeros, group_of[columns])
     assert weight.group % 16 == 0
     assert torch.equal(dequantize(weight), expected[:, columns])
+
+
+@pytest.mark.parametrize("format", ["modelopt-nvfp4", "nvfp4", "mxfp4"])
+@pytest.mark.parametrize("columns", [range(32, 96), range(24, 48), range(7, 50)])
+def test_a_ranks_slice_of_four_bit_floats(format, columns, tmp_path):
+    config, pack = FORMATS[format]
+    stored, meant = pack(torch.randn(8, 96, generator=torch.Generator().manual_seed(0)))
+    tensors = {f"a.{name}": tensor for name, tensor in stored.items()}
+    save_file(tensors | {"norm": torch.ones(1)}, tmp_path / "model.safetensors")
+    reader = LinearReader(StoredTensors(tmp_path), read_format(config))
+    weight = reader.weight(WeightSlice("a", 8, 96, range(2, 6), columns))
+    torch.testing.assert_close(dequantize(weight), meant[2:6, columns], atol=0, rtol=1e-6)

@@ -12,6 +12,7 @@ import torch
 from triolet.kernels.interface import (
     BAD_WORD_TOKENS,
     BLOCK_SIZE,
+    FP4_TABLE,
     ROW_PLAN,
     Attention,
     BatchLayout,
@@ -43,7 +44,26 @@ def indices(values):
     return torch.tensor(values, dtype=torch.int32)
 
 
+UNEVEN_TABLE = (-128, -101, -80, -63, -47, -33, -20, -9, 2, 14, 27, 39, 55, 70, 91, 127)
+TABLE_FORMS = {
+    "nvfp4": (FP4_TABLE, 16, torch.float8_e4m3fn),
+    "mxfp4": (FP4_TABLE, 32, torch.float8_e8m0fnu),
+    "uneven": (UNEVEN_TABLE, 32, torch.float16),
+}
+
+
+def with_table(form, outputs, inputs, group=None):
+    table, usual, dtype = TABLE_FORMS[form]
+    group = group or usual
+    scales = (2 ** (10 * torch.rand(outputs, -(-inputs // group)) - 9)).to(dtype)
+    codes = torch.randint(16, (outputs, inputs), dtype=torch.uint8)
+    output_scales = (0.5 + torch.rand(outputs)) / inputs**0.5 / max(table)
+    return Quantized(codes, scales, group, table=table, output_scales=output_scales)
+
+
 def random_weight(form, outputs, inputs, group=48):
+    if form in TABLE_FORMS:
+        return with_table(form, outputs, inputs)
     if form in FLOAT_FORMS:
         return (torch.randn(outputs, inputs) / inputs**0.5).to(getattr(torch, form))
     rounds = form in ROUNDING_FORMS

@@ -75,6 +75,8 @@ def main(name, scope="some"):
         for form in ("bfloat16", "int8", "int4"):
             for rows in range(1, 14):
                 cases.check_matmul(kernels, form, rows, outputs=70, inputs=100)
+        if name != "avx512":  # its permutation runs only where it is the processor's own
+            cases.check_matmul(kernels, "nvfp4", 3, outputs=70, inputs=100)
         cases.check_attention(kernels, 3, torch.float16, 2e-3)
     if scope == "all" and pytest.main(["-q", "-k", "numba and not denormals", *ALL]):
         sys.exit(1)

@@ -3,7 +3,7 @@
 import attrs
 import torch
 
-from tests.support.kernel_cases import plan_of
+from tests.support.kernel_cases import TABLE_FORMS, plan_of
 from triolet.kernels.gpu.backend import TritonKernels
 from triolet.kernels.gpu.card import Card
 from triolet.kernels.interface import (
@@ -59,6 +59,11 @@ def weight_of(kernels, outputs, inputs, codes=None, group=0, ordered=False):
     """FP8 is as its checkpoints have it: with rounded inputs, on the cards that can."""
     if codes is None:
         return empty(outputs, inputs, dtype=kernels.dtype)
+    if codes in TABLE_FORMS:
+        table, group, scale_type = TABLE_FORMS[codes]
+        scales = empty(outputs, -(-inputs // group), dtype=scale_type)
+        codes = empty(outputs, inputs, dtype=torch.uint8)
+        return Quantized(codes, scales, group, table=table, output_scales=empty(outputs))
     groups = outputs, -(-inputs // group)
     zeros = empty(*groups, dtype=torch.uint8) if codes == torch.uint8 else None
     order = empty(inputs, dtype=torch.int32) if ordered else None
@@ -118,6 +123,8 @@ def run_usual(capability, dtype):
     run_matmul(fixed, hidden, inner, (), [1])
     for form in ((torch.int8, 32), (torch.uint8, 128), (FP8, 128)):
         run_matmul(free, hidden, inner, form, [1, 512, 2048])
+    run_matmul(free, hidden, inner, ["nvfp4"], [1])
+    run_experts(free, 8, 2, ["mxfp4"], [1])
     for form in ((), (torch.uint8, 32, True)):
         run_experts(free, 8, 2, form, [1, 2048])
 
@@ -137,5 +144,7 @@ def run_wide(capability, dtype):
     forms = [(torch.int8, 32), (torch.int8, inner), (torch.uint8, 128)]
     for form in (*forms, (FP8, 64), (FP8, 128), (FP8, inner)):
         run_matmul(free, hidden, inner, form, [1, 32, 64, 512, 2048])
-    for form in ((), (torch.uint8, 128), (FP8, 128)):
+    for form in TABLE_FORMS:
+        run_matmul(free, hidden, inner, [form], [1, 32, 64, 512, 2048])
+    for form in ((), (torch.uint8, 128), (FP8, 128), ["nvfp4"], ["mxfp4"]):
         run_experts(free, 128, 8, form, [1, 512, 1024, 8192])
