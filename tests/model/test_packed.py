@@ -81,6 +81,7 @@ async def test_gpt_oss_in_mxfp4(options, tmp_path, quick_start):
 async def test_newer_families_with_a_packed_output_layer(family, format, model_impl, tmp_path):
     folder = save_family(tmp_path / "model", family)
     reference = load_reference(save_packed(folder, format, r"proj(_\w+)?\.weight$|\.w\d\.|lm_head"))
+    # KV in float16 would tip a near tie between two of Mixtral's experts.
     async with triolet.open_engine(folder, model_impl=model_impl, dtype="float32") as engine:
         await assert_matches_reference(engine, reference, random_prompts([25]), 2)
 
