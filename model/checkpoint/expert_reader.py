@@ -52,9 +52,7 @@ class ExpertReader:
             )
             source, turned = self.linears.source, self._is_transposed(layer)
             readers = [
-                attrs.evolve(
-                    self.linears, source=_OneExpert(source, index, layer.count), transposed=turned
-                )
+                attrs.evolve(self.linears, source=_OneExpert(source, index, layer.count, turned))
                 for index in range(layer.count)
             ]
         else:
@@ -158,6 +156,7 @@ class _OneExpert:
     whole: TensorSource
     index: int
     count: int
+    transposed: bool  # each expert's weights are stored as [inputs, outputs], and so are its scales
 
     @property
     def dtype(self) -> torch.dtype:
@@ -169,7 +168,7 @@ class _OneExpert:
 
     def shape_of(self, name: str) -> Shape | None:
         shape = self.whole.shape_of(_fused_name(name))
-        return None if shape is None else shape[1:]
+        return None if shape is None else shape[:0:-1] if self.transposed else shape[1:]
 
     def read(
         self, name: str, shape: Shape, part: tuple[slice, ...] = (), dtypes: Types = FLOATS
@@ -178,6 +177,10 @@ class _OneExpert:
         if not shape and self.whole.shape_of(name) == ():  # one scale for all
             return self.whole.read(name, (), (), dtypes)
         own = slice(self.index, self.index + 1)
+        if self.transposed and len(shape) == 2:
+            rows, columns = (*part, slice(None), slice(None))[:2]
+            stored = self.whole.read(name, (self.count, *shape[::-1]), (own, columns, rows), dtypes)
+            return stored[0].T.contiguous()
         return self.whole.read(name, (self.count, *shape), (own, *part), dtypes)[0]
 
 

@@ -44,10 +44,10 @@ class ParameterReader:
         self._shard, self._source, self._kernels = shard, source, kernels
         self._arch = arch = shard.arch
         self._names = names = arch.names
-        found = (
-            root for root in names.roots if source.shape_of(f"{root}{names.final_norm}.weight")
+        self._root = self._first_found(names.roots, lambda root: root + names.final_norm)
+        self._layer_name = self._first_found(
+            names.layers, lambda layer: f"{self._root}{layer.format(0)}.{names.attention_norm}"
         )
-        self._root = next(found, names.roots[0])
         linears = LinearReader(source, arch.format, arch.transposed, has_fp8)
         self._packer = Packer(arch, linears, kernels, dtype, quantization, self._root)
         self._attentions = AttentionReader(arch, positions, kernels.device)
@@ -85,6 +85,10 @@ class ParameterReader:
             head=head,
             kv_bound=self._attentions.kv_bound,
         )
+
+    def _first_found(self, spellings: Sequence[str], norm_of: Callable[[str], str]) -> str:
+        found = (each for each in spellings if self._source.shape_of(f"{norm_of(each)}.weight"))
+        return next(found, spellings[0])
 
     def _read_table(self, name: str, width: int) -> Weight:
         part = WeightSlice(name, self._arch.vocab_size, width, self._shard.vocabulary, range(width))
@@ -126,7 +130,7 @@ class ParameterReader:
 
     def _layer(self, index: int, cache_index: int) -> Layer:
         names, layer = self._names, self._arch.layers[index]
-        packer = self._packer.under(names.layer.format(index))
+        packer = self._packer.under(self._layer_name.format(index))
         shard = attrs.evolve(self._shard, arch=self._arch.of(layer))
         mixer_norm = packer.norm(names.attention_norm)
         mixer: Mixer

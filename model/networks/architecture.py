@@ -18,7 +18,7 @@ class TensorNames:
     embedding: str = "embed_tokens"
     positions: str | None = None  # a learned table, in place of rotary angles
     final_norm: str = "norm"
-    layer: str = "layers.{}"
+    layers: tuple[str, ...] = ("layers.{}",)  # the first that is found
     # The rest are inside a layer. Where one name stands for several, its tensor stacks them.
     attention_norm: str = "input_layernorm"
     qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")

@@ -85,7 +85,8 @@ def test_mxfp4_blocks_are_what_transformers_makes_of_them(own, tmp_path):
     assert torch.equal(down.weight, meant[1][:, :, own])
 
 
-def test_fused_fp8_has_scales_for_blocks(tmp_path):
+@pytest.mark.parametrize("transposed", [False, True])
+def test_fused_fp8_has_scales_for_blocks(transposed, tmp_path):
     torch.manual_seed(0)
     stored = {
         name: [fp8_blocks(torch.randn(shape) / 4) for _ in range(COUNT)]
@@ -96,6 +97,7 @@ def test_fused_fp8_has_scales_for_blocks(tmp_path):
         for name, experts in stored.items()
         for ending, key in (("", "weight"), ("_scale_inv", "weight_scale_inv"))
     }
+    tensors = {name: tensor.mT if transposed else tensor for name, tensor in tensors.items()}
     matrices = read(tmp_path, tensors, 96, 64, range(64), read_format(FORMATS["fp8-blocks"][0]))
     for matrix, experts in zip(matrices, stored.values(), strict=True):
         assert torch.equal(matrix.weight, torch.stack([meant for _, meant in experts]))

@@ -5,9 +5,16 @@ import torch
 from transformers import AutoTokenizer
 
 import triolet
-from tests.support import families
-from tests.support.checkpoints import save_tiny
-from tests.support.families import FAMILIES, edit_config, edit_tensors, rope, save_family
+from tests.support.checkpoints import TINY, save_tiny
+from tests.support.families import (
+    FAMILIES,
+    WRAPPERS,
+    edit_config,
+    edit_tensors,
+    rope,
+    save_family,
+    save_wrapper,
+)
 from tests.support.oracle import (
     INTERPRETER,
     assert_matches_reference,
@@ -15,10 +22,12 @@ from tests.support.oracle import (
     load_reference,
     random_prompts,
 )
+from triolet.model.networks.families import describe
 
 
 async def assert_matches(folder, lengths=(45, 3, 17), max_tokens=8, **options):
-    async with triolet.open_engine(folder, max_num_batched_tokens=29, **options) as engine:
+    options = {"model_impl": "native", "max_num_batched_tokens": 29} | options
+    async with triolet.open_engine(folder, **options) as engine:
         prompts = random_prompts(lengths)
         await assert_matches_reference(engine, load_reference(folder), prompts, max_tokens)
 
@@ -38,8 +47,81 @@ async def test_the_torch_kernels(tmp_path):
     await assert_matches(save_family(tmp_path, "qwen3_moe"), kernels="torch", device="cpu")
 
 
-async def test_gemma3_with_a_vision_tower_runs_as_its_language_model(tmp_path):
-    await assert_matches(families.save_gemma3_with_vision(tmp_path))
+@pytest.mark.parametrize("name", WRAPPERS)
+async def test_a_model_with_a_vision_tower_runs_as_its_language_model(name, tmp_path):
+    await assert_matches(save_wrapper(tmp_path, name))
+
+
+async def test_kimi_k25_under_its_makers_names(tmp_path):
+    def rename(tensors):
+        for name in list(tensors):
+            tensors[name.replace("model.blocks.", "model.layers.")] = tensors.pop(name)
+
+    edit_tensors(save_wrapper(tmp_path, "kimi_k25"), rename)
+    await assert_matches(tmp_path, (5,), 1)
+
+
+async def test_latent_attention_with_whole_queries_and_rotated_halves(tmp_path):
+    changed = {"q_lora_rank": None, "rope_interleave": False, "norm_topk_prob": False}
+    await assert_matches(save_family(tmp_path, "deepseek_v3", **changed))
+
+
+async def test_kimi_k2_is_deepseek_v3_by_another_name(tmp_path):
+    reference = load_reference(save_family(tmp_path, "deepseek_v3", n_group=1, topk_group=1))
+    edit_config(tmp_path, model_type="kimi_k2", auto_map={"AutoConfig": "absent.Config"})
+    async with triolet.open_engine(tmp_path, model_impl="native") as engine:
+        await assert_matches_reference(engine, reference, random_prompts([9]))
+
+
+@pytest.mark.parametrize(
+    ("name", "unused", "unknown"),
+    [
+        ("qwen3_next", "mtp.fc.weight", "model.layers.2.mlp.gate.weight"),
+        ("glm4_moe", "model.layers.2.eh_proj.weight", "model.layers.3.eh_proj.weight"),
+        ("gemma4", "model.layers.3.self_attn.k_norm.weight", "model.layers.3.self_attn.sinks"),
+    ],
+)
+async def test_only_tensors_that_change_nothing_are_skipped(name, unused, unknown, tmp_path):
+    edit_tensors(save_family(tmp_path, name), lambda stored: stored.update({unused: torch.ones(32)}))
+    await assert_matches(tmp_path, (5,), 1)
+    edit_tensors(tmp_path, lambda stored: stored.update({unknown: torch.ones(32)}))
+    with pytest.raises(triolet.LoadError, match=f"does not: {unknown}"):
+        await assert_matches(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_moe", "gpt_oss", "deepseek_v3", "gemma4", "gemma4_moe"])
+async def test_made_up_weights_quantized_at_load(name, tmp_path):
+    (save_family(tmp_path, name) / "model.safetensors").unlink()
+    options = {"model_impl": "native", "load_format": "dummy", "quantization": "int4"}
+    sampling = triolet.Sampling(max_tokens=3, ignore_eos=True, logprobs=0)
+    async with triolet.open_engine(tmp_path, **options) as engine:
+        reply = await engine.complete("abc", sampling)
+    assert [-20 < entry.logprob < 0 for entry in reply.logprobs] == [True] * 3
+
+
+@pytest.mark.parametrize(
+    ("name", "changed", "cause"),
+    [
+        ("qwen3_5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3_5", {"hidden_act": "gelu_new"}, "hidden_act"),
+        ("qwen3_5", {"layer_types": ["sliding_attention"] * 2}, "layer_types"),
+        ("qwen3_5", {"linear_num_value_heads": 3}, "linear_num_value_heads"),
+        ("qwen3_5", {"linear_conv_kernel_dim": 0}, "1 or more"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        ("deepseek_v3", {"topk_method": "greedy"}, "topk_method"),
+        ("deepseek_v3", {"moe_layer_freq": 2}, "moe_layer_freq"),
+        ("deepseek_v3", {"n_group": 5}, "n_group"),
+        ("deepseek_v3", {"num_experts_per_tok": 7}, "topk_group"),
+        ("gemma4", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "num_kv_shared_layers"),
+        ("gemma4", {"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input"),
+        ("gpt_oss", {"num_experts_per_tok": 6}, "num_experts_per_tok"),
+    ],
+)
+def test_a_setting_that_is_not_honoured_is_refused_by_name(name, changed, cause):
+    model_type, config = FAMILIES[name]
+    with pytest.raises(triolet.LoadError, match=cause):
+        describe(TINY | config | changed | {"model_type": model_type})
 
 
 @pytest.mark.parametrize("kind", ["linear", "dynamic"])

@@ -150,18 +150,54 @@ FAMILIES = {
 }
 
 
-def save_family(folder, name):
+def save_family(folder, name, **changed):
     model_type, config = FAMILIES[name]
-    return save_tiny(folder, model_type, **config)
+    return save_tiny(folder, model_type, **config | changed)
 
 
-def save_gemma3_with_vision(folder):
-    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 2, "image_size": 16, "patch_size": 4}
-    text = TINY | FAMILIES["gemma3"][1]
-    return save_tiny(
-        folder, "gemma3", text_config=text, vision_config=vision, mm_tokens_per_image=4
-    )
+_VISION = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1}
+_VISION |= {"num_attention_heads": 2, "patch_size": 4}
+_QWEN_VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2}
+_QWEN_VISION |= {"out_hidden_size": 64, "patch_size": 4, "deepstack_visual_indexes": [0]}
+_QWEN_VL = rope("default", mrope_interleaved=True, mrope_section=[4, 2, 2]) | {"head_dim": 16}
+_MISTRAL_VISION = _VISION | {"model_type": "pixtral", "head_dim": 8}
+
+WRAPPERS = {  # the model's type, its text config, its vision config, and its own settings
+    "gemma3": (
+        "gemma3",
+        FAMILIES["gemma3"][1],
+        _VISION | {"image_size": 16},
+        {"mm_tokens_per_image": 4},
+    ),
+    "gemma4": (
+        "gemma4",
+        FAMILIES["gemma4"][1] | {"pad_token_id": 0},
+        _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
+        {},
+    ),
+    "qwen3_vl": ("qwen3_vl", _QWEN_VL, _QWEN_VISION, {"tie_word_embeddings": True}),
+    "qwen3_vl_moe": ("qwen3_vl_moe", _QWEN_VL | FAMILIES["qwen3_moe"][1], _QWEN_VISION, {}),
+    "qwen3_5": ("qwen3_5", FAMILIES["qwen3_5"][1], _QWEN_VISION, {"tie_word_embeddings": True}),
+    "qwen3_5_moe": ("qwen3_5_moe", FAMILIES["qwen3_5_moe"][1], _QWEN_VISION, {}),
+    "mistral_small": (
+        "mistral3",
+        {"model_type": "mistral", "sliding_window": None},
+        _MISTRAL_VISION,
+        {"tie_word_embeddings": False},
+    ),
+    "ministral3": ("mistral3", MINISTRAL | {"model_type": "ministral3"}, _MISTRAL_VISION, {}),
+    "kimi_k25": (
+        "kimi_k25",
+        DEEPSEEK | {"model_type": "kimi_k2"},
+        _VISION | {"pos_emb_height": 2, "pos_emb_width": 2},
+        {"projection_hidden_size": 16, "tie_word_embeddings": False},
+    ),
+}
+
+
+def save_wrapper(folder, name):
+    model_type, text, vision, own = WRAPPERS[name]
+    return save_tiny(folder, model_type, text_config=TINY | text, vision_config=vision, **own)
 
 
 def edit_config(folder, *removed, **changed):

@@ -40,7 +40,8 @@ def deepseek_v3(config: Any) -> Architecture:
 def kimi_k25(config: Any) -> Architecture:
     if (kind := config.text_config.model_type) != "deepseek_v3":
         raise unsupported("text_config's model_type", kind)
-    arch = deepseek_v3(config.text_config)
+    # transformers saves the layers as "blocks".
+    arch = with_names(deepseek_v3(config.text_config), layers=("layers.{}", "blocks.{}"))
     return in_wrapper(arch, config.tie_word_embeddings, "vision_tower", "mm_projector")
 
 

@@ -35,7 +35,7 @@ def gpt2(config: Any) -> Architecture:
             embedding="wte",
             positions="wpe",
             final_norm="ln_f",
-            layer="h.{}",
+            layers=("h.{}",),
             attention_norm="ln_1",
             qkv=("attn.c_attn",),
             attention_out="attn.c_proj",
