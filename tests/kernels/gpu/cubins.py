@@ -11,7 +11,7 @@ import sys
 import torch
 import triton
 
-from tests.kernels.gpu import launches
+from tests.kernels.gpu import family_launches, launches
 from tests.kernels.gpu.compiling import intercept_launches, loop_of, usage_of
 
 SHARED_KB = {80: 163, 89: 99, 90: 227}  # the most that one block may have
@@ -23,6 +23,7 @@ def run_attention(capability, dtype):
 
 
 SWEEPS = {"attention": run_attention, "usual": launches.run_usual, "wide": launches.run_wide}
+SWEEPS |= {"families-sample": family_launches.run_sample, "families": family_launches.run_all}
 
 
 def faults_of(usage, capability):

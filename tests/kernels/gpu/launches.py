@@ -15,6 +15,7 @@ from triolet.kernels.interface import (
     Routing,
     RoutingRule,
     Samples,
+    StateSlots,
 )
 
 META = torch.device("meta")
@@ -46,13 +47,29 @@ def run_attention(kernels, heads, kv_heads, size, rows, decoding=False, sequence
         window=1024 if size != 128 else None,
         soft_cap=50.0 if size == 256 else None,
     )
-    cache = kernels.new_cache(8, attention, kernels.dtype)
-    qkv = empty(rows, (heads + 2 * kv_heads) * size, dtype=kernels.dtype)
+    run_layer(kernels, attention, layout_for(rows, decoding, sequences), rows)
+
+
+def layout_for(rows, decoding=False, sequences=256):
+    index = empty(min(rows, sequences) + 1, dtype=torch.int32)
     names = ("positions", "slots", "table_starts", "tables", "span_starts")
-    indices = dict.fromkeys(names, empty(min(rows, sequences) + 1, dtype=torch.int32))
-    layout = BatchLayout(**indices, decoding=decoding, max_length=32768)
+    states = StateSlots(sources=index, targets=index, snapshots=index, repeats=index)
+    fields = dict.fromkeys(names, index)
+    return BatchLayout(**fields, decoding=decoding, max_length=32768, states=states)
+
+
+def run_layer(kernels, attention, layout, rows, kv_dtype=None):
+    def activations(width):
+        return empty(rows, width, dtype=kernels.dtype)
+
+    cache = kernels.new_cache(8, attention, kv_dtype or kernels.dtype)
+    heads = attention.heads + (0 if attention.queries_only else 2 * attention.kv_heads)
+    qkv = activations(heads * attention.head_size)
+    if attention.latent:
+        kernels.store_latents(activations(attention.head_size), attention, layout, cache)
     kernels.rotate_and_store(qkv, attention, layout, cache)
-    kernels.attend(empty(rows, heads * size, dtype=kernels.dtype), qkv, attention, layout, cache)
+    out = activations(attention.heads * attention.value_size)
+    kernels.attend(out, qkv, attention, layout, cache)
 
 
 def weight_of(kernels, outputs, inputs, codes=None, group=0, ordered=False):
