@@ -81,9 +81,8 @@ def over_keys(
         value, weights = key, shares
         if not LATENT:
             value = widen(tl.load(values + start + depth, present, 0), DTYPE, FORM, UNIT)
-        if FORM != "float":
-            if not LATENT:
-                factor = tl.load(value_scales + slot * KV_HEADS + kv_head, is_kept, 0.0) * UNIT
+        if FORM != "float":  # a latent has one scale, but Triton pipelines no load with two uses
+            factor = tl.load(value_scales + slot * KV_HEADS + kv_head, is_kept, 0.0) * UNIT
             weights *= factor[None, :]
         mixed = tl.dot(weights.to(DTYPE), value, mixed * fade[:, None], input_precision="ieee")
         peak, total = new_peak, total * fade + tl.sum(shares, 1)

@@ -62,18 +62,15 @@ def default_tiles(card: Card, attention: Attention, itemsize: int, fixed: bool) 
 
 
 def _deepest_tiles(card: Card, attention: Attention, itemsize: int) -> AttentionTiles:
-    """For values of 512, where a tile's sums alone take half of the registers."""
-    is_wide = itemsize > 2
-    few = AttentionTile(
-        lines=16,
-        keys=32 if card.shared_bytes > 2**17 and not is_wide else 16,
+    """For values of 512. With more than 32 lines, a tile's sums would spill from the registers."""
+    is_roomy = card.shared_bytes > 2**17 and itemsize == 2
+    tall = AttentionTile(
+        lines=32 if is_roomy else 16,
+        keys=32 if is_roomy else 16,
         warps=8,
-        stages=1 if is_wide else 3,
+        stages=3 if itemsize == 2 else 1,
         waves=1,
-        fewest_keys=128,
+        fewest_keys=512,
     )
-    if is_wide or not card.is_hopper:
-        return AttentionTiles(few, attrs.evolve(few, fewest_keys=512))
-    many = attrs.evolve(few, lines=64, stages=3 if attention.latent else 2)
-    short = many if attention.heads > 16 * attention.kv_heads else few
-    return AttentionTiles(short, attrs.evolve(many, fewest_keys=512))
+    lines = tall.lines if attention.heads > 16 * attention.kv_heads else 16
+    return AttentionTiles(attrs.evolve(tall, lines=lines, fewest_keys=128), tall)

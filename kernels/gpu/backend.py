@@ -137,7 +137,8 @@ class TritonKernels:
     def attend(
         self, out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
     ) -> None:
-        tiles = default_tiles(self.card, attention, qkv.itemsize, self._deterministic)
+        itemsize = max(qkv.itemsize, cache.keys.itemsize)
+        tiles = default_tiles(self.card, attention, itemsize, self._deterministic)
         attend = PagedAttention(self.card, self.workspace, tiles, self._deterministic)
         attend(out, qkv, attention, layout, cache)
 

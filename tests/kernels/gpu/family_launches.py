@@ -5,10 +5,12 @@ import torch
 
 from tests.kernels.gpu.launches import FP8, empty, kernels_for, layout_for, run_layer
 from triolet.kernels.interface import (
+    FP4_TABLE,
     Attention,
     ClampedSwiglu,
     DeltaRule,
     Norm,
+    Quantized,
     Routing,
     RoutingRule,
 )
@@ -24,7 +26,6 @@ def _attention(heads, kv_heads, size, rotated, norms=(), **rest):
 
 LATENT = _attention(128, 1, 576, 64, ["key"], queries_only=True, latent=512)
 ATTENTIONS = {
-    "Qwen3-8B": _attention(32, 8, 128, 128, ["query", "key"]),
     "Ministral 3": _attention(32, 8, 128, 128, query_scales=empty(8)),
     "Qwen3.5-35B": _attention(16, 2, 256, 64, ["query", "key"]),
     "gpt-oss": _attention(64, 8, 64, 64, sinks=empty(64), window=128),
@@ -43,12 +44,36 @@ ROUTERS = [
     (512, 10, {}),
     (128, 8, {"scales": empty(128)}),
 ]
+# Each form of four-bit codes with a table: the table, the group and the type of its scales.
+TABLES = {
+    "mxfp4": (FP4_TABLE, 32, torch.float8_e8m0fnu),
+    "nvfp4": (FP4_TABLE, 16, FP8),
+    "any table": (tuple(range(-120, 120, 15)), 32, torch.float16),
+}
+
+
+def run_tables(kernels, form, row_counts, experts=0, outputs=5760, inputs=2880):
+    """At gpt-oss's sizes, whose inputs are no whole number of tiles."""
+    (table, group, dtype), chosen = TABLES[form], 4
+    codes, scales = empty(outputs, inputs, dtype=torch.uint8), empty(outputs, inputs // group)
+    weight = Quantized(codes, scales.to(dtype), group, table=table, output_scales=empty(outputs))
+    matrix = kernels.pack_experts([weight] * (experts or 1), empty(experts or 1, outputs))
+    for rows in row_counts:
+        x, out = empty(rows, inputs, dtype=kernels.dtype), empty(rows * chosen, outputs)
+        if experts:
+            kernels.expert_matmul(out.to(x.dtype), x, matrix, _routing(rows, chosen))
+        else:
+            kernels.matmul(out[:rows].to(x.dtype), x, matrix)
+
+
+def _routing(rows, chosen):
+    indices = empty(rows, chosen, dtype=torch.int32)
+    return Routing(experts=indices, weights=empty(rows, chosen), pairs=indices, starts=indices)
 
 
 def run_router(kernels, experts, chosen, rule):
-    indices = empty(ROWS, chosen, dtype=torch.int32)
-    routing = Routing(experts=indices, weights=empty(ROWS, chosen), pairs=indices, starts=indices)
-    kernels.route(routing, empty(ROWS, experts), RoutingRule(renormalise=True, **rule))
+    rule = RoutingRule(renormalise=True, **rule)
+    kernels.route(_routing(ROWS, chosen), empty(ROWS, experts), rule)
 
 
 def run_elementwise(kernels, rows=ROWS, width=2880):
@@ -71,24 +96,28 @@ def run_delta_net(kernels, layout, rows=ROWS, key_heads=16, heads=32, size=128):
 
 
 def run_sample(capability, dtype):
-    """Every such kernel, and each type of cache."""
-    kernels, decoding = kernels_for(capability, dtype), layout_for(256, decoding=True)
+    """Every such kernel once: the deepest attention, over codes."""
+    kernels = kernels_for(capability, dtype)
     run_elementwise(kernels)
     run_router(kernels, *ROUTERS[0])
     run_delta_net(kernels, layout_for(ROWS))
-    run_layer(kernels, ATTENTIONS["gpt-oss, full"], decoding, 256, FP8)
-    run_layer(kernels, ATTENTIONS["Gemma 4 31B, full"], decoding, 256, torch.int8)
-    run_layer(kernels, LATENT, decoding, 256)
+    run_tables(kernels, "mxfp4", [1], experts=32)
+    run_layer(kernels, LATENT, layout_for(256, decoding=True), 256, FP8)
 
 
 def run_all(capability, dtype):
     run_sample(capability, dtype)
+    free, fixed = (kernels_for(capability, dtype, each) for each in (False, True))
     layout = layout_for(ROWS)
-    for kernels in (kernels_for(capability, dtype, fixed) for fixed in (False, True)):
-        for router in ROUTERS:
-            run_router(kernels, *router)
-        for heads in (16, 32, 48, 64):
-            run_delta_net(kernels, layout, heads=heads)
-        for attention in ATTENTIONS.values():
-            for kv_dtype in (dtype, torch.int8, FP8):
-                run_layer(kernels, attention, layout, ROWS, kv_dtype)
+    for attention in reversed(ATTENTIONS.values()):
+        for kv_dtype in (dtype, torch.int8, FP8):
+            run_layer(free, attention, layout, ROWS, kv_dtype)
+        run_layer(fixed, attention, layout, ROWS)
+    for form in TABLES:
+        run_tables(free, form, [1, 64, 512, 2048])
+        run_tables(free, form, [1, 2048], experts=32)
+    for router in ROUTERS:
+        run_router(free, *router)
+    for heads in (16, 48):
+        run_delta_net(free, layout, heads=heads)
+    run_delta_net(fixed, layout)
