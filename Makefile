@@ -7,7 +7,7 @@ OLDEST_TRITON := $(VENV)/oldest-triton
 # Real chat templates for the tests. They come with trl, whose own needs are large.
 TEMPLATES := $(VENV)/templates
 
-.PHONY: install serve test soak architectures fuzz lint cubins cpu-targets gpu-check
+.PHONY: install serve test soak architectures fuzz lint cubins cpu-targets gpu-variants gpu-check
 
 install: $(VENV)/.installed $(TEMPLATES) $(if $(filter Linux,$(shell uname)),$(OLDEST_TRITON))
 
@@ -45,9 +45,13 @@ fuzz: install
 # Every tile of every kernel, for each card and type, under both Tritons. The tests compile a part.
 cubins: install
 	set -e; for path in "" $(OLDEST_TRITON); do for card in 80 89 90; do \
-		for type in bfloat16 float16; do \
-			PYTHONPATH=$$path $(BIN)/python -m tests.kernels.gpu.cubins wide $$card $$type; \
-		done; done; done
+		for type in bfloat16 float16; do for sweep in wide families; do \
+			PYTHONPATH=$$path $(BIN)/python -m tests.kernels.gpu.cubins $$sweep $$card $$type; \
+		done; done; done; done
+
+# Every variant of attention with every type of cache, in Triton's interpreter.
+gpu-variants: install
+	TRIOLET_EVERY_VARIANT=1 $(BIN)/pytest --numprocesses=2 tests/kernels/gpu/test_operations.py
 
 # The CPU kernels as they are written for each kind of processor. The tests check a part.
 cpu-targets: install

@@ -79,9 +79,10 @@ def over_keys(
         new_peak = tl.maximum(peak, tl.max(scores, 1))
         shares, fade = tl.exp2(scores - new_peak[:, None]), tl.exp2(peak - new_peak)
         value, weights = key, shares
-        if not LATENT:
+        # Triton does not pipeline a load that is widened for two products, so codes load twice.
+        if not LATENT or FORM != "float":
             value = widen(tl.load(values + start + depth, present, 0), DTYPE, FORM, UNIT)
-        if FORM != "float":  # a latent has one scale, but Triton pipelines no load with two uses
+        if FORM != "float":
             factor = tl.load(value_scales + slot * KV_HEADS + kv_head, is_kept, 0.0) * UNIT
             weights *= factor[None, :]
         mixed = tl.dot(weights.to(DTYPE), value, mixed * fade[:, None], input_precision="ieee")

@@ -126,14 +126,16 @@ STEPS = [
     [(0, 81, 82), (1, 4, 5), (2, 32, 33)],
 ]
 LENGTHS = [82, 5, 33]
+# For Triton's interpreter, where each row is slow. A block still leaves a window of up to 18.
+FEW_STEPS = [[(0, 0, 34)], [(1, 0, 2), (0, 34, 35)], [(0, 35, 36), (1, 2, 3)]]
 
 
-def check_variant(kernels, variant, kv_dtype=torch.float32):
+def check_variant(kernels, variant, kv_dtype=torch.float32, steps=STEPS):
     attention = attention_of(variant)
     sequences = _sequences(attention, LENGTHS)
 
     def run(backend):
-        return torch.cat(run_steps(backend, attention, kv_dtype, sequences, STEPS))
+        return torch.cat(run_steps(backend, attention, kv_dtype, sequences, steps))
 
     if kv_dtype not in KV_CODES:
         agree(kernels, run, 1e-4 if kv_dtype == torch.float32 else 2e-3)

@@ -12,7 +12,7 @@ FLOAT32_ARGUMENTS = {"convolve": (2, 4), "delta_rule": (5,)}
 
 class OnDevice:
     def __init__(self, kernels):
-        self.tolerance = TOLERANCES[kernels.dtype]
+        self.dtype, self.tolerance = kernels.dtype, TOLERANCES[kernels.dtype]
         self.pack, self.pack_experts, self.new_cache = (
             kernels.pack,
             kernels.pack_experts,

@@ -2,7 +2,7 @@
 
 import torch
 
-from tests.kernels.gpu import launches
+from tests.kernels.gpu import family_launches, launches
 from tests.kernels.gpu.compiling import intercept_launches
 
 SEQUENCES = 600
@@ -14,6 +14,10 @@ def run_steps(kernels, row_counts):
         launches.run_rowwise(kernels, hidden, inner, rows)
         launches.run_attention(kernels, *heads, rows, False, SEQUENCES)
         launches.run_attention(kernels, *heads, min(rows, SEQUENCES), True, SEQUENCES)
+        layout = launches.layout_for(rows, sequences=SEQUENCES)
+        family_launches.run_elementwise(kernels, rows)
+        family_launches.run_delta_net(kernels, layout, rows)
+        launches.run_layer(kernels, family_launches.LATENT, layout, rows, torch.int8)
     for form in ((), (torch.uint8, 128, True), (launches.FP8, 128)):
         launches.run_matmul(kernels, hidden, inner, form, row_counts)
         launches.run_experts(kernels, 12, 3, form, row_counts)

@@ -10,17 +10,13 @@ from tests.support.processes import ROOT
 
 OLDEST_TRITON = Path(os.environ.get("TRIOLET_OLDEST_TRITON", Path(sys.prefix, "oldest-triton")))
 KERNELS = {
-    *(
-        "_attend",
-        "merge_splits",
-        "_rotate_and_store",
-        "_norm",
-        "_activate",
-        "_look_up",
-        "_soft_cap",
-    ),
+    *("_attend", "merge_splits", "_rotate_and_store", "_norm", "_activate", "_look_up"),
     *("_matmul", "_sum_splits", "_dequantize", "_choose", "_sort_pairs", "_combine"),
-    *("_store_tokens", "_sample"),
+    *("_soft_cap", "_store_tokens", "_sample"),
+}
+FAMILY_KERNELS = {
+    *("_gate", "_add", "_store_latents", "_attend", "_matmul", "_choose"),
+    *("_convolve_row", "_convolve_rows", "delta_rows", "prepare_chunks", "scan_chunks"),
 }
 
 
@@ -42,6 +38,11 @@ def test_every_kernel_compiles_pipelined_within_shared_memory_and_with_no_spills
     assert {usage["kernel"] for usage in usages} == KERNELS | set(["_round_rows"] * has_fp8)
     products = {product for usage in usages for product in usage.get("products", ())}
     assert ({80: "mma f16", 89: "mma e4m3", 90: "wgmma e4m3"}[capability]) in products
+
+
+def test_the_kernels_of_some_families_compile_likewise_for_a_card_with_no_fp8():
+    usages = map(json.loads, lines_of("cubins", "families-sample", 80, "bfloat16"))
+    assert {usage["kernel"] for usage in usages} >= FAMILY_KERNELS
 
 
 @pytest.mark.skipif(not OLDEST_TRITON.exists(), reason="`make install` puts Triton 3.6 there")

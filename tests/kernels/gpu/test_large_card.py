@@ -12,6 +12,7 @@ import triton
 import triolet
 from tests.kernels.gpu import launches
 from tests.support import kernel_cases as cases
+from tests.support import kernel_cases_attention as variants
 from tests.support.checkpoints import save_tiny
 from tests.support.kernel_cases import PLAIN, agree, indices, layout_of, poisoned
 from tests.support.on_device import OnDevice
@@ -116,6 +117,20 @@ def splits_made(kernels):
 def test_split_keys_among_rows_of_padding(processors, spans, attention, small_tiles):
     kernels = kernels_with(processors * attention.kv_heads)
     attend_padded(kernels, spans, attention)
+    assert splits_made(kernels)
+
+
+def test_split_keys_of_a_quantized_latent_cache(small_tiles):
+    kernels = kernels_with(4)
+    variants.check_variant(OnDevice(kernels), "latent", torch.float8_e4m3fn, variants.FEW_STEPS)
+    assert splits_made(kernels)
+
+
+def test_heads_that_overfill_a_tile_are_split_among_programs_and_a_sink_counts_once(monkeypatch):
+    sizes = {"lines": 16, "keys": 16, "warps": 4, "stages": 2, "waves": 1, "fewest_keys": 16}
+    tiles, kernels = [attention_tiles.AttentionTile(**sizes)] * 2, kernels_with(16)
+    monkeypatch.setattr(backend, "default_tiles", lambda *_: attention_tiles.AttentionTiles(*tiles))
+    attend_padded(kernels, [(40, 41), (3, 5)], attention_of(40, 2, sinks=torch.randn(40)))
     assert splits_made(kernels)
 
 
