@@ -33,7 +33,9 @@ def group_of(attention: Attention, lines: int) -> int:
     return next(count for count in range(min(sharing, lines), 0, -1) if sharing % count == 0)
 
 
-def default_tiles(card: Card, attention: Attention, itemsize: int, fixed: bool) -> AttentionTiles:
+def default_tiles(
+    card: Card, attention: Attention, itemsize: int, fixed: bool, quantized: bool = False
+) -> AttentionTiles:
     depth = depth_of(attention.value_size)
     if depth > 256:
         return _deepest_tiles(card, attention, itemsize)
@@ -58,6 +60,8 @@ def default_tiles(card: Card, attention: Attention, itemsize: int, fixed: bool) 
         waves=2,
         fewest_keys=512,
     )
+    if quantized and card.is_hopper and key_bytes >= 256:  # widening the codes takes registers
+        tall = attrs.evolve(tall, keys=32, lines=max(short.lines, 32) if is_deep else lines)
     return AttentionTiles(short, tall)
 
 

@@ -137,8 +137,8 @@ class TritonKernels:
     def attend(
         self, out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: PlainCache
     ) -> None:
-        itemsize = max(qkv.itemsize, cache.keys.itemsize)
-        tiles = default_tiles(self.card, attention, itemsize, self._deterministic)
+        itemsize, quantized = max(qkv.itemsize, cache.keys.itemsize), cache.key_scales is not None
+        tiles = default_tiles(self.card, attention, itemsize, self._deterministic, quantized)
         attend = PagedAttention(self.card, self.workspace, tiles, self._deterministic)
         attend(out, qkv, attention, layout, cache)
 

@@ -9,11 +9,28 @@ from xml.etree import ElementTree
 
 
 def run(rehearsal):
+    chosen = "triton and norm" if rehearsal else "triton-bfloat16 or (triton and alone)"
+    return _pytest(["test_against_plain.py"], chosen, rehearsal)
+
+
+def attention_variants(rehearsal):
+    """Sinks, latents, deep heads and windows, each with every type of cache."""
+    chosen = "test_attention and window" if rehearsal else "test_attention"
+    return _pytest(["gpu/test_operations.py"], chosen, rehearsal)
+
+
+def operations(rehearsal):
+    """Gates, routing rules, recurrences, four-bit tables, and splitting keys and inputs."""
+    files = ["gpu/test_operations.py", "gpu/test_large_card.py", "test_matmul_forms.py"]
+    chosen = "(triton or split) and not test_attention"
+    return _pytest(files, "overfill or distinct_experts" if rehearsal else chosen, rehearsal)
+
+
+def _pytest(files, chosen, rehearsal):
     # Without the project's pytest settings, which need plug-ins.
     command = [sys.executable, "-m", "pytest", "-q", "-c", os.devnull, "--rootdir=."]
     command += ["-p", "no:cacheprovider", "--import-mode=importlib", "--tb=short"]
-    command += ["tests/kernels/test_against_plain.py", "-k"]
-    command += ["triton and norm" if rehearsal else "triton-bfloat16 or (triton and alone)"]
+    command += [*(f"tests/kernels/{name}" for name in files), "-k", chosen]
     if not rehearsal and find_spec("xdist"):
         command.append("--numprocesses=4")
     with tempfile.NamedTemporaryFile(suffix=".xml") as file:

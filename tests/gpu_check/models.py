@@ -30,6 +30,28 @@ TINY = QWEN3_8B | {
     "head_dim": 16,
     "max_position_embeddings": 2048,
 }
+# What each family's tiny config needs to have the heads and the router of a real model.
+REAL_HEADS = {
+    # Qwen3.5-35B-A3B
+    "qwen3_5_moe": {"num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256}
+    | {"linear_num_key_heads": 16, "linear_num_value_heads": 32}
+    | {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    | {"num_experts": 256, "num_experts_per_tok": 8},
+    # gpt-oss-120b
+    "gpt_oss": {"num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64}
+    | {"sliding_window": 128, "num_local_experts": 128, "num_experts_per_tok": 4},
+    "deepseek_v3": {"num_attention_heads": 128, "num_key_value_heads": 128, "kv_lora_rank": 512}
+    | {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    | {"n_routed_experts": 256, "n_group": 8, "topk_group": 4, "num_experts_per_tok": 8},
+    # Gemma 4 26B-A4B
+    "gemma4_moe": {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 256}
+    | {"num_global_key_value_heads": 2, "global_head_dim": 512, "sliding_window": 1024}
+    | {"num_experts": 128, "top_k_experts": 8},
+}
+
+
+def real_heads_of(name):
+    return {"hidden_size": 512, "initializer_range": 0.04} | REAL_HEADS[name]
 
 
 def device_of(rehearsal):

@@ -25,6 +25,13 @@ ENGINES = {
     "drafts": ("llama3", {"speculative": "ngram"}),
     "quantized": ("llama3", {"quantization": "int4"}),
 }
+NEWER_ENGINES = {
+    "states": ("qwen3_5_moe", {}),
+    "states, eager": ("qwen3_5_moe", {"enforce_eager": True}),
+    "windows and sinks, int8": ("gpt_oss", {"kv_cache_dtype": "int8"}),
+    "latents, fp8": ("deepseek_v3", {"kv_cache_dtype": "fp8"}),
+    "shared KV": ("gemma4", {}),
+}
 REQUESTS = [
     {"temperature": 0},
     {"temperature": 0.8, "top_p": 0.9, "repetition_penalty": 1.1},
@@ -73,8 +80,16 @@ async def check(folder, options, rehearsal):
 
 
 def run(rehearsal):
-    for name in ["drafts"] if rehearsal else ENGINES:
-        family, options = ENGINES[name]
+    return _run({"drafts": ENGINES["drafts"]} if rehearsal else ENGINES, rehearsal)
+
+
+def newer(rehearsal):
+    name = "latents, fp8"
+    return _run({name: NEWER_ENGINES[name]} if rehearsal else NEWER_ENGINES, rehearsal)
+
+
+def _run(engines, rehearsal):
+    for name, (family, options) in engines.items():
         with REPORT.case(name) as figures, tempfile.TemporaryDirectory() as folder:
             figures |= trio.run(check, save_family(Path(folder), family), options, rehearsal)
     return REPORT.figures

@@ -6,6 +6,7 @@ STAGE_SECONDS = 460  # under 8 minutes with the harness's own start
 
 KERNELS = ("torch", "triton", "attrs")
 ENGINE = (*KERNELS, "transformers", "safetensors", "trio", "sortedcontainers")
+TESTS = (*KERNELS, "pytest", "hypothesis")
 ORACLE = (*ENGINE, "pytest")
 SERVER = (*ENGINE, "quart", "quart_trio", "hypercorn", "cattrs", "jiter", "prometheus_client")
 CLIENTS = (*SERVER, "psutil")
@@ -19,7 +20,7 @@ STAGES = {
     # These mostly wait for Triton's compiler, so they share the card, the longest first.
     "correctness": (
         part("graphs", 90, ENGINE),
-        part("kernel_tests", 200, (*KERNELS, "pytest", "hypothesis"), gib=5),
+        part("kernel_tests", 200, TESTS, gib=5),
         part("families_float32", 200, ORACLE, gib=2, target="whole_models:families_in_float32"),
         part("families_half", 200, ORACLE, gib=2, target="whole_models:families_in_half"),
         part("abort_storm", 120, ENGINE, gib=30),
@@ -30,6 +31,16 @@ STAGES = {
         part("no_sync", 100, ORACLE, gib=2),
         part("nccl", 40, KERNELS, gib=3),
         part("founding_sdk", 80, (*CLIENTS, "openai"), gib=8, target="founding:with_the_sdk"),
+    ),
+    # Likewise, for recurrent states, sinks, latents, deep heads, quantized KV and four-bit tables.
+    "families": (
+        part("attention_variants", 220, TESTS, gib=5, target="kernel_tests:attention_variants"),
+        part("newer_float32", 220, ORACLE, gib=2, target="whole_models:newer_in_float32"),
+        part("newer_half", 220, ORACLE, gib=2, target="whole_models:newer_in_half"),
+        part("real_heads", 220, ORACLE, gib=10, target="whole_models:real_heads"),
+        part("operations", 200, (*TESTS, *ENGINE), gib=5, target="kernel_tests:operations"),
+        part("long_variants", 150, ENGINE, gib=20),
+        part("newer_no_sync", 150, ORACLE, gib=2, target="no_sync:newer"),
     ),
     "serving": (
         part("decode_rate", 90, ENGINE),

@@ -1,6 +1,7 @@
 """Whole models against transformers: every family, an 8B model's width, and 32k of context."""
 
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,7 +9,14 @@ import trio
 
 import triolet
 from tests.gpu_check import reference
-from tests.gpu_check.models import QWEN3_8B, TINY, device_of, on_triton
+from tests.gpu_check.models import (
+    QWEN3_8B,
+    REAL_HEADS,
+    TINY,
+    device_of,
+    on_triton,
+    real_heads_of,
+)
 from tests.gpu_check.report import REPORT
 from tests.support.checkpoints import save_tiny
 from tests.support.families import FAMILIES, save_family
@@ -18,9 +26,18 @@ from tests.support.oracle import assert_matches_reference, load_reference, rando
 SMALL = {"max_model_len": 128, "max_num_seqs": 4, "max_num_batched_tokens": 29}
 SMALL |= {"kv_cache_tokens": 1024}
 REHEARSED = ("gemma3", "qwen3_moe")  # the test suite runs every family in the interpreter
+# These, and no others, are in the stage `families`.
+NEWER = ("qwen3_5", "qwen3_5_moe", "qwen3_next", "gpt_oss", "deepseek_v3", "gemma4", "gemma4_moe")
+NEWER += ("glm4_moe", "qwen2_moe", "smollm3", "ministral3")
 
 
-def families_in_float32(rehearsal):
+def _names(rehearsal, newer):
+    if rehearsal:
+        return NEWER[:1] if newer else REHEARSED
+    return [name for name in FAMILIES if (name in NEWER) == newer]
+
+
+def families_in_float32(rehearsal, newer=False):
     """The same greedy tokens, and every logprob as close as on a CPU."""
     prompts, max_tokens = random_prompts([35] if rehearsal else [45, 3, 17]), 2 if rehearsal else 8
 
@@ -30,20 +47,39 @@ def families_in_float32(rehearsal):
             oracle = load_reference(folder)
             return await assert_matches_reference(engine, oracle, prompts, max_tokens)
 
-    for name in REHEARSED if rehearsal else FAMILIES:
+    for name in _names(rehearsal, newer):
         with REPORT.case(name) as figures, tempfile.TemporaryDirectory() as folder:
             figures["largest_error"] = trio.run(check, save_family(Path(folder), name))
     return REPORT.figures
 
 
-def families_in_half(rehearsal):
+def families_in_half(rehearsal, newer=False):
     lengths, max_tokens = ([35, 3], 6) if rehearsal else ([90, 3, 45, 17], 32)
-    for name in REHEARSED if rehearsal else FAMILIES:
+    for name in _names(rehearsal, newer):
         with REPORT.case(name) as figures, tempfile.TemporaryDirectory() as folder:
             save_family(Path(folder), name)
             dtype = "float16" if FAMILIES[name][1].get("dtype") == "float16" else "bfloat16"
             options = SMALL | {"dtype": dtype}
             _check(figures, folder, random_prompts(lengths), max_tokens, options, rehearsal)
+    return REPORT.figures
+
+
+newer_in_float32 = partial(families_in_float32, newer=True)
+newer_in_half = partial(families_in_half, newer=True)
+
+
+def real_heads(rehearsal):
+    """The heads and routers of real models, with prompts that pass a window and many chunks."""
+    lengths, max_tokens = ([20, 1], 2) if rehearsal else ([1900, 700, 1, *range(5, 100, 9)], 24)
+    options = {"max_model_len": 2048, "kv_cache_tokens": 16384, "dtype": "bfloat16"}
+    options |= {} if rehearsal else {"max_num_seqs": 16, "max_num_batched_tokens": 512}
+    for name in ["gpt_oss"] if rehearsal else REAL_HEADS:
+        with REPORT.case(name) as figures, tempfile.TemporaryDirectory() as folder:
+            model_type, config = FAMILIES[name]
+            save_tiny(folder, model_type, **config | ({} if rehearsal else real_heads_of(name)))
+            context = {"max_model_len": 64} if rehearsal else {}
+            prompts = random_prompts(lengths)
+            _check(figures, folder, prompts, max_tokens, options | context, rehearsal)
     return REPORT.figures
 
 

@@ -59,7 +59,7 @@ def delta_net(key_heads=2, value_heads=4, key_size=24, value_size=40):
 def layout_with_states(pieces, padding=0):
     spans = [(piece.sequence, piece.start, piece.end) for piece in pieces]
     spare = 1 + max(piece.sequence for piece in pieces)
-    tables = [list(range(16))] * spare + [[0]] * padding
+    tables = [list(range(max(piece.end for piece in pieces)))] * spare + [[0]] * padding
     layout = layout_of(spans + [(spare + row, 0, 1) for row in range(padding)], tables)
     rows = [
         (
