@@ -32,9 +32,9 @@ def default_tile(card: Card, itemsize: int, fixed: bool) -> DeltaTile:
         most_rows=ANY_ROWS if fixed else 16,
         row_columns=32,
         row_warps=4,
-        chunk=64 if itemsize == 2 else 32,
+        chunk=64 if itemsize == 2 and card.is_hopper else 32,  # elsewhere 64 would spill
         columns=32,
-        warps=4 if card.is_hopper else 8,
+        warps=4,
         stages=3 if card.shared_bytes > 2**17 else 2,
     )
 
