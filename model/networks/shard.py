@@ -25,9 +25,12 @@ def _divides(arch: Architecture, ranks: int) -> bool:
 def check_ranks(arch: Architecture, ranks: int) -> None:
     if not _divides(arch, ranks):
         sizes = ", ".join(str(n) for n in range(1, arch.heads + 1) if _divides(arch, n))
+        counts = sorted({layer.kv_heads or arch.kv_heads for layer in arch.layers})
+        keys = {layer.delta_net.key_heads for layer in arch.layers if layer.delta_net}
+        nets = f", with {min(keys)} linear key heads" if keys else ""
         raise LoadError(
             f"--tensor-parallel-size {ranks} does not divide this model's {arch.heads} heads "
-            f"and {arch.kv_heads} KV heads; these sizes do: {sizes}"
+            f"and {' or '.join(map(str, counts))} KV heads{nets}; these sizes do: {sizes}"
         )
 
 

@@ -16,7 +16,7 @@ from triolet.model.errors import LoadError
 from triolet.model.runtime.interface import Capacity, Draws, SamplerSettings, bad_words, logit_bias
 from triolet.model.runtime.runner import ModelRunner
 from triolet.model.runtime.sampler import SamplePlanner
-from triolet.scheduler.batch import Batch, Span
+from triolet.scheduler.batch import Batch, Span, StateStep
 
 # Of a row's length. The two back ends round at different points; a fault is off by far more.
 TOLERANCE = {torch.bfloat16: 0.04, torch.float16: 0.01, torch.float32: 0.001}
@@ -82,7 +82,10 @@ def _results(operation: str, ours: list[Any], plain: list[Any]) -> Iterator[tupl
         written = layout.states.targets.unique()  # the other slots hold anything
         yield ours[0], plain[0]
         yield states[written].flatten(2), plain[-1][written].flatten(2)
-    elif operation != "store_latents":  # `attend` shows what it stored
+    elif operation == "rotate_and_store":  # `attend` shows what this and the next have stored
+        queries = ours[1].heads * ours[1].head_size
+        yield ours[0][:, :queries], plain[0][:, :queries]
+    elif operation != "store_latents":
         for result, expected in zip(ours, plain, strict=True):
             if isinstance(result, Tensor) and result.is_floating_point():
                 # A row of one number can be so near zero that rounding is most of it.
@@ -112,7 +115,8 @@ def _for_plain(argument: Any) -> Any:
 def trial_batches(capacity: Capacity) -> tuple[Batch, Batch]:
     """A ragged prefill over scattered blocks, and the decode step after it, within any limits."""
     limits, rows = capacity.limits, capacity.max_num_batched_tokens
-    free, prefill, decode = list(range(min(BLOCKS, limits.num_blocks))), [], []
+    pool = min(BLOCKS, limits.num_blocks, limits.num_window_blocks or BLOCKS)
+    free, prefill, decode = list(range(pool)), [], []
     for key, wanted in enumerate(LENGTHS[: limits.max_num_seqs]):
         length = min(wanted, rows, capacity.max_model_len - 1, len(free) * BLOCK_SIZE - 1)
         if length > 0:
@@ -121,7 +125,12 @@ def trial_batches(capacity: Capacity) -> tuple[Batch, Batch]:
             prefill.append(Span(key, 0, tuple(tokens), blocks, 1))
             decode.append(Span(key, length, (last,), blocks, 1))
             rows -= length
-    return Batch.of(prefill), Batch.of(decode)
+    # The decode step leaves the states that it reads as they are, so that it can be run twice.
+    keys = [span.sequence_id for span in decode if limits.num_states]
+    return (
+        Batch.of(prefill, states=tuple(StateStep(-1, key) for key in keys)),
+        Batch.of(decode, states=tuple(StateStep(key, len(LENGTHS) + key) for key in keys)),
+    )
 
 
 def replay_error(replaying: ModelRunner, batch: Batch) -> float:

@@ -23,6 +23,19 @@ from tests.support.oracle import (
     random_prompts,
 )
 from triolet.model.networks.families import describe
+from triolet.model.runtime import warmup
+
+# Each row costs Triton's interpreter time, so these get a few, with windows and periods to suit.
+SHORTENED = {
+    **{name: {} for name in ("qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3", "glm4_moe")},
+    **{
+        name: {"sliding_window": 3}
+        for name in ("qwen2_moe", "gpt_oss", "gemma4", "gemma4_moe", "smollm3")
+    },
+    "ministral3": rope(
+        "yarn", factor=1024.0, llama_4_scaling_beta=0.4, original_max_position_embeddings=2
+    ),
+}
 
 
 async def assert_matches(folder, lengths=(45, 3, 17), max_tokens=8, **options):
@@ -39,8 +52,12 @@ async def test_a_family_on_the_cpu_kernels(name, tmp_path):
 
 
 @pytest.mark.parametrize("name", FAMILIES)
-async def test_a_family_on_the_triton_kernels(name, tmp_path, quick_start):
-    await assert_matches(save_family(tmp_path, name), (35,), 2, **INTERPRETER)
+async def test_a_family_on_the_triton_kernels(name, tmp_path, quick_start, monkeypatch):
+    monkeypatch.setattr(warmup, "warm_up", lambda *_: None)
+    if name not in SHORTENED:
+        return await assert_matches(save_family(tmp_path, name), (35,), 2, **INTERPRETER)
+    folder = save_family(tmp_path, name, **SHORTENED[name])
+    await assert_matches(folder, (5,), 2, max_num_batched_tokens=4, **INTERPRETER)
 
 
 async def test_the_torch_kernels(tmp_path):
@@ -82,7 +99,9 @@ async def test_kimi_k2_is_deepseek_v3_by_another_name(tmp_path):
     ],
 )
 async def test_only_tensors_that_change_nothing_are_skipped(name, unused, unknown, tmp_path):
-    edit_tensors(save_family(tmp_path, name), lambda stored: stored.update({unused: torch.ones(32)}))
+    edit_tensors(
+        save_family(tmp_path, name), lambda stored: stored.update({unused: torch.ones(32)})
+    )
     await assert_matches(tmp_path, (5,), 1)
     edit_tensors(tmp_path, lambda stored: stored.update({unknown: torch.ones(32)}))
     with pytest.raises(triolet.LoadError, match=f"does not: {unknown}"):

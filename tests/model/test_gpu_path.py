@@ -29,6 +29,7 @@ from tests.support.oracle import (
     random_prompts,
 )
 from tests.support.processes import TRIOLET, open_child
+from triolet.kernels.cpu.backend import CpuKernels
 from triolet.kernels.cpu.pool import Pool
 from triolet.kernels.gpu import elementwise
 from triolet.kernels.gpu.sampling import Sampler
@@ -38,7 +39,7 @@ from triolet.model.options import ModelOptions
 from triolet.model.runtime import backends, selfcheck, staging
 from triolet.model.runtime.device_memory import GpuMemory
 from triolet.model.runtime.interface import Draws, SamplerSettings, StepOutOfMemory, logit_bias
-from triolet.model.runtime.loader import open_runner
+from triolet.model.runtime.loader import Loader, open_runner
 from triolet.model.runtime.sizing import GIB, GRAPH_RESERVE, Demand
 from triolet.model.runtime.streams import CpuStream
 from triolet.scheduler.batch import PLACEHOLDER, Batch, Span
@@ -52,7 +53,7 @@ def padded_and_overlapped(monkeypatch):
     return lambda: monkeypatch.setattr(backends, "CPU_DEFAULTS", defaults)
 
 
-@pytest.mark.parametrize("family", ["llama3", "qwen3_moe"])
+@pytest.mark.parametrize("family", ["llama3", "qwen3_moe", "qwen3_5", "deepseek_v3"])
 async def test_padded_overlapped_steps_give_the_bits_of_eager_ones(
     family, tmp_path, padded_and_overlapped
 ):
@@ -153,6 +154,47 @@ async def test_a_wrong_kernel_stops_the_start(tmp_path, monkeypatch):
     with pytest.raises(triolet.LoadError, match=r"activate differs from torch.*--kernels torch"):
         async with triolet.open_engine(folder, **INTERPRETER):
             pass
+
+
+@pytest.mark.parametrize("family", ["qwen3_5_moe", "deepseek_v3", "gemma4_moe", "gpt_oss"])
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_the_start_checks_the_newer_operations(family, is_faulty, tmp_path, monkeypatch):
+    """The CPU's kernels stand in for Triton's, whose interpreter would take a minute."""
+
+    def forget(states):
+        states *= 0.9
+
+    def swap(routing):
+        routing.experts.copy_(routing.experts.flip(1))
+
+    operation, argument, spoil = {
+        "qwen3_5_moe": ("delta_rule", -1, forget),
+        "deepseek_v3": ("route", 0, swap),
+        "gemma4_moe": ("add", 0, forget),
+        "gpt_oss": ("attend", 0, forget),
+    }[family]
+    right = getattr(CpuKernels, operation)
+
+    def faulty(kernels, *arguments):
+        right(kernels, *arguments)
+        spoil(arguments[argument])
+
+    if is_faulty:
+        monkeypatch.setattr(CpuKernels, operation, faulty)
+    monkeypatch.setattr(Loader, "load", _check_and_stop)
+    options = ModelOptions(device="cpu", dtype="float32", model_impl="native")
+    checkpoint = find_checkpoint(str(save_family(tmp_path, family)), options)
+    outcome = f"kernel {operation} (differs|chooses)" if is_faulty else "the check passed"
+    with (
+        pytest.raises(triolet.LoadError, match=outcome),
+        open_runner(checkpoint, options, lambda: None),
+    ):
+        pass
+
+
+def _check_and_stop(loader):
+    loader.check_kernels(loader._trial_capacity())
+    raise triolet.LoadError("the check passed")
 
 
 def test_models_are_freed_without_the_collector(tiny_model, monkeypatch):

@@ -44,6 +44,7 @@ def is_gone(process):
         (2, "gpt2", None),
         (4, "llama3", None),
         (2, "qwen3_moe", None),
+        (2, "qwen3_5_moe", None),
         (2, "phi3", "awq"),
         (4, "mixtral", "gptq-act-order"),
     ],

@@ -38,7 +38,11 @@ def save_tiny(folder, model_type="llama", *, dtype="bfloat16", shard_size="1GB",
             if parameter.ndim == 1:  # norms start at one and biases at zero, which hides faults
                 parameter += 0.2 * torch.randn_like(parameter)
         for name, tensor in model.state_dict().items():
-            if name.endswith(("_proj_bias", "correction_bias", "layer_scalar")):  # and so do these
+            if name.endswith("gate_up_proj_bias"):  # some must reach gpt-oss's clamp, at 7
+                tensor[:, :8] += torch.tensor([7, 0, 0, 7, 2, -7, 1, -1])
+            elif name.endswith(
+                ("_proj_bias", "correction_bias", "layer_scalar")
+            ):  # and so do these
                 tensor += 0.2 * torch.randn_like(tensor)
             elif name.endswith("A_log"):  # a state must last for many tokens to be tested
                 tensor -= 4.5

@@ -122,7 +122,7 @@ FAMILIES = {
         "gpt_oss",
         rope("yarn", factor=64.0, truncate=False, **ORIGINAL)
         | {"head_dim": 16, "sliding_window": 20, "intermediate_size": 64}
-        | {"num_local_experts": 5, "num_experts_per_tok": 2, "initializer_range": 0.3},
+        | {"num_local_experts": 5, "num_experts_per_tok": 2},
     ),
     "deepseek_v3": ("deepseek_v3", DEEPSEEK),
     "gemma4": (
