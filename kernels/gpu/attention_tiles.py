@@ -38,7 +38,7 @@ def default_tiles(
 ) -> AttentionTiles:
     depth = depth_of(attention.value_size)
     if depth > 256:
-        return _deepest_tiles(card, attention, itemsize)
+        return _deepest_tiles(card, attention, itemsize, quantized)
     key_bytes = depth * itemsize
     lines = max(16, triton.next_power_of_2(attention.heads // attention.kv_heads))
     is_deep, is_roomy = key_bytes > 256, card.shared_bytes > 2**17
@@ -60,21 +60,24 @@ def default_tiles(
         waves=2,
         fewest_keys=512,
     )
-    if quantized and card.is_hopper and key_bytes >= 256:  # widening the codes takes registers
+    if quantized and card.is_hopper:  # widening the codes takes registers
         tall = attrs.evolve(tall, keys=32, lines=max(short.lines, 32) if is_deep else lines)
     return AttentionTiles(short, tall)
 
 
-def _deepest_tiles(card: Card, attention: Attention, itemsize: int) -> AttentionTiles:
+def _deepest_tiles(
+    card: Card, attention: Attention, itemsize: int, quantized: bool
+) -> AttentionTiles:
     """For values of 512. With more than 32 lines, a tile's sums would spill from the registers."""
     is_roomy = card.shared_bytes > 2**17 and itemsize == 2
-    tall = AttentionTile(
-        lines=32 if is_roomy else 16,
+    few = AttentionTile(
+        lines=16,
         keys=32 if is_roomy else 16,
         warps=8,
         stages=3 if itemsize == 2 else 1,
         waves=1,
-        fewest_keys=512,
+        fewest_keys=128,
     )
-    lines = tall.lines if attention.heads > 16 * attention.kv_heads else 16
-    return AttentionTiles(attrs.evolve(tall, lines=lines, fewest_keys=128), tall)
+    many = attrs.evolve(few, lines=32, keys=16 if quantized else 32) if is_roomy else few
+    short = many if attention.heads > 16 * attention.kv_heads else few
+    return AttentionTiles(short, attrs.evolve(many, fewest_keys=512))

@@ -42,6 +42,7 @@ def convolve(out: Tensor, x: Tensor, taps: Tensor, layout: BatchLayout, states: 
             LANES=lanes_for(spans),
             TILE_ROWS=TILE_ROWS,
             TILE=TILE_CHANNELS,
+            maxnreg=255,  # left to itself, ptxas spills in order to fit more blocks
             num_warps=8,
         )
 

@@ -34,7 +34,7 @@ def default_tile(card: Card, itemsize: int, fixed: bool) -> DeltaTile:
         row_warps=4,
         chunk=64 if itemsize == 2 and card.is_hopper else 32,  # elsewhere 64 would spill
         columns=32,
-        warps=4,
+        warps=4 if card.is_hopper else 8,
         stages=3 if card.shared_bytes > 2**17 else 2,
     )
 
@@ -79,7 +79,6 @@ def delta_rule(
         "CHUNK": tile.chunk,
         "PRECISION": "tf32x3" if qkv.dtype == torch.float32 else "tf32",
         "maxnreg": 255,  # left to itself, ptxas spills in order to fit more blocks
-        "num_warps": tile.warps,
     }
     prepare_chunks[chunks, rule.key_heads](
         *(*squares, terms, qkv, *gating, layout.span_starts, spans),
@@ -93,5 +92,6 @@ def delta_rule(
         FEWEST_ROWS=tile.most_rows + 1,
         LANES=lanes_for(spans),
         TILE=tile.columns,
+        num_warps=tile.warps,
         num_stages=tile.stages,
     )
