@@ -127,7 +127,7 @@ STEPS = [
 ]
 LENGTHS = [82, 5, 33]
 # For Triton's interpreter, where each row is slow. A block still leaves a window of up to 18.
-FEW_STEPS = [[(0, 0, 34)], [(1, 0, 2), (0, 34, 35)], [(0, 35, 36), (1, 2, 3)]]
+FEW_STEPS = [[(0, 0, 34)], [(1, 0, 2), (0, 34, 35)], [(0, 35, 36), (2, 0, 1)]]
 
 
 def check_variant(kernels, variant, kv_dtype=torch.float32, steps=STEPS):
