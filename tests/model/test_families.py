@@ -75,6 +75,7 @@ async def test_kimi_k25_under_its_makers_names(tmp_path):
             tensors[name.replace("model.blocks.", "model.layers.")] = tensors.pop(name)
 
     edit_tensors(save_wrapper(tmp_path, "kimi_k25"), rename)
+    edit_config(tmp_path, text_config=TINY | WRAPPERS["kimi_k25"][1])
     await assert_matches(tmp_path, (5,), 1)
 
 

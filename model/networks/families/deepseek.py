@@ -38,7 +38,7 @@ def deepseek_v3(config: Any) -> Architecture:
 
 
 def kimi_k25(config: Any) -> Architecture:
-    if (kind := config.text_config.model_type) != "deepseek_v3":
+    if (kind := config.text_config.model_type) not in ("deepseek_v3", "kimi_k2"):
         raise unsupported("text_config's model_type", kind)
     # transformers saves the layers as "blocks".
     arch = with_names(deepseek_v3(config.text_config), layers=("layers.{}", "blocks.{}"))
