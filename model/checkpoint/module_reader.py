@@ -22,10 +22,11 @@ from triolet.model.checkpoint.linear_reader import (
 from triolet.model.checkpoint.module_names import Conversion, match_names
 from triolet.model.checkpoint.tensors import FLOATS, DummyTensors, TensorSource, unknown_tensor
 from triolet.model.errors import LoadError
+from triolet.model.networks.fallback.captures import Captures
 from triolet.model.networks.fallback.description import ModuleDescription, is_table
 from triolet.model.networks.fallback.experts import PackedExperts, expert_matrices
 from triolet.model.networks.fallback.modules import build_module, put_tensor
-from triolet.model.networks.fallback.packed import PackedMatrix, PackedWeight
+from triolet.model.networks.fallback.packed import PackedMatrix, PackedWeight, call_kernels_directly
 from triolet.model.networks.fallback.survey import is_within
 from triolet.model.options import Quantization
 from triolet.model.quantization.quantize import quantize
@@ -44,6 +45,7 @@ class ModuleReader:
         description: ModuleDescription,
         source: TensorSource,
         kernels: Kernels[Any, Any],
+        captures: Captures | None,
         dtype: torch.dtype | None = None,  # None keeps each matrix's own
         quantization: Quantization | None = None,
         has_fp8: bool = False,
@@ -51,7 +53,7 @@ class ModuleReader:
     ) -> None:
         self._description, self._source, self._kernels = description, source, kernels
         self._dtype, self._quantization, self._check_packed = dtype, quantization, check_packed
-        self._survey = description.survey
+        self._survey, self._captures = description.survey, captures
         self._linears = partial(LinearReader, source, description.format, has_fp8=has_fp8)
         self._module = module = build_module(description.config, kernels.dtype)
         self._empty: dict[str, Tensor] = module.state_dict(keep_vars=True)
@@ -73,6 +75,8 @@ class ModuleReader:
                 buffer = self._floats(name).to(buffer.dtype, copy=True)
             put_tensor(module, name, buffer.to(self._kernels.device))
         self._refuse_unknown()
+        for part in module.modules():
+            call_kernels_directly(part)
         return module
 
     def _is_needed(self, buffer: str) -> bool:
@@ -143,7 +147,8 @@ class ModuleReader:
         weight = self._convert(weight, quantization)
         shape = self._empty[names[0]].shape
         outputs, inputs = shape[::-1] if self._survey.roles[names[0]] == "transposed" else shape
-        packed = PackedMatrix(self._kernels, self._kernels.pack(weight), outputs, inputs)
+        matrix = self._kernels.pack(weight)
+        packed = PackedMatrix(self._kernels, matrix, outputs, inputs, self._captures)
         self._check_packed(packed, weight)
         return packed
 

@@ -13,13 +13,14 @@ from triolet.model.checkpoint.linear_reader import Weight
 from triolet.model.checkpoint.module_reader import ModuleReader
 from triolet.model.checkpoint.tensors import TensorSource
 from triolet.model.errors import LoadError, one_line
+from triolet.model.networks.fallback.captures import Captures
 from triolet.model.networks.fallback.comparison import compare_with_module
 from triolet.model.networks.fallback.description import ModuleDescription, cannot_run
 from triolet.model.networks.fallback.network import ModuleNetwork
 from triolet.model.networks.fallback.packed import PackedMatrix
 from triolet.model.options import ModelOptions
 from triolet.model.runtime import selfcheck
-from triolet.model.runtime.backends import Backend
+from triolet.model.runtime.backends import Backend, CpuBackend
 
 logger = logging.getLogger("triolet.model")
 
@@ -39,12 +40,16 @@ def load_module(
     _log_what_is_lost(description, backend)
     check = partial(_check_product, set()) if backend.is_triton else lambda *_: None
     conversion = weight_dtype, options.quantization, backend.has_fp8
-    module = ModuleReader(description, source, kernels, *conversion, check).read_all(check_stop)
-    network = ModuleNetwork(module, description.survey, kernels, max_logit_rows)
+    captures = Captures(kernels) if isinstance(backend, CpuBackend) else None
+    reader = ModuleReader(description, source, kernels, captures, *conversion, check)
+    module = reader.read_all(check_stop)
+    network = ModuleNetwork(module, description.survey, kernels, captures, max_logit_rows)
     try:
         compare_with_module(network, description.max_positions)
     except LoadError as error:
         raise LoadError(cannot_run(description.config.model_type, error)) from error
+    if captures is not None:
+        captures.kept.clear()  # they hold the trial's caches
     if backend.is_triton:
         selfcheck.check_sampling(kernels, description.vocab_size)
     return network

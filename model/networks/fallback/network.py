@@ -1,8 +1,9 @@
 """transformers' module as a `Network`: its own code, over our paged attention."""
 
 import ctypes
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import attrs
@@ -11,8 +12,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from triolet.kernels.interface import Attention, BatchLayout, Kernels
-from triolet.kernels.plain import PlainKernels
 from triolet.model.networks.fallback.calling import call_module
+from triolet.model.networks.fallback.captures import Captured, Captures
 from triolet.model.networks.fallback.survey import Survey
 
 
@@ -22,10 +23,13 @@ class PagedAttention:
     def __init__(
         self,
         kernels: Kernels[Any, Any],
+        captures: Captures | None,
         layout: BatchLayout,
         layers: Iterator[tuple[Attention, Any]],
     ) -> None:
-        self._kernels, self._layout, self._layers = kernels, layout, layers
+        self._kernels, self._captures = kernels, captures
+        self._layout, self._layers = layout, layers
+        self._key = layout.positions.data_ptr(), len(layout.positions), layout.decoding
 
     def mask(self, **settings: Any) -> Tensor:
         """Nothing reads it: the survey found each layer's window."""
@@ -35,22 +39,37 @@ class PagedAttention:
     def attend(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **settings: Any
     ) -> Tensor:
-        kernels, (attention, cache) = self._kernels, next(self._layers)
-        layout, size, rows = self._layout.of(attention), attention.head_size, query.shape[2]
-        parts = [
-            each if each.shape[3] == size else pad(each, (0, size - each.shape[3]))
-            for each in (query, key, value)
-        ]
-        # [rows, (heads + 2 kv_heads) * head_size]
-        qkv = torch.cat([each.transpose(1, 2) for each in parts], dim=2)
-        qkv = qkv.reshape(rows, -1).to(kernels.dtype).contiguous()
-        out = qkv.new_empty(rows, attention.heads * size)
-        kernels.rotate_and_store(qkv, attention, layout, cache)
-        kernels.attend(out, qkv, attention, layout, cache)
-        out = out.view(1, rows, attention.heads, size)
-        if value.shape[3] != size:
-            out = out[..., : value.shape[3]].contiguous()
-        return out.to(value.dtype)
+        attention, cache = next(self._layers)
+        kept = self._captures and self._captures.kept.get((id(cache), self._key))
+        call, size = kept or self._prepare(attention, cache), attention.head_size
+        for place, part in zip(call.inputs, (query, key, value), strict=True):
+            place.copy_(part if part.shape[3] == size else pad(part, (0, size - part.shape[3])))
+        call.replay()
+        out = call.output if value.shape[3] == size else call.output[..., : value.shape[3]]
+        return out.to(value.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def _prepare(self, attention: Attention, cache: Any) -> Captured:
+        kernels, captures, layout = self._kernels, self._captures, self._layout.of(attention)
+        rows, size = len(layout.positions), attention.head_size
+        heads = [attention.heads, attention.kv_heads, attention.kv_heads]
+        widths = sum(heads) * size, attention.heads * size
+
+        def call(out: Tensor, qkv: Tensor) -> None:
+            kernels.rotate_and_store(qkv, attention, layout, cache)
+            kernels.attend(out, qkv, attention, layout, cache)
+
+        def shaped(qkv: Tensor, replay: Callable[[], None], out: Tensor) -> Captured:
+            inputs = qkv.view(1, rows, -1, size).transpose(1, 2).split(heads, dim=1)
+            return Captured(inputs, replay, out.view(1, rows, -1, size))
+
+        if captures and captures.suits(rows, widths[0]):
+            captured = shaped(*captures.capture(call, rows, *widths))
+            captures.kept[id(cache), self._key] = captured._replace(owner=(cache, self._layout))
+            return captured
+        qkv, out = (
+            torch.empty(rows, n, dtype=kernels.dtype, device=kernels.device) for n in widths
+        )
+        return shaped(qkv, partial(call, out, qkv), out)
 
 
 class _BodyHasRun(Exception):
@@ -58,19 +77,25 @@ class _BodyHasRun(Exception):
 
 
 class ModuleNetwork:
-    """Its steps cannot be captured: the module allocates, and computes in torch, as it goes."""
+    """A whole step cannot be captured: the module allocates and computes in torch as it goes."""
 
     group = None
 
     def __init__(
-        self, module: Any, survey: Survey, kernels: Kernels[Any, Any], max_logit_rows: int
+        self,
+        module: Any,
+        survey: Survey,
+        kernels: Kernels[Any, Any],
+        captures: Captures | None,
+        max_logit_rows: int,
     ) -> None:
-        self.module, self.kernels = module, kernels
+        """Only the CPU kernels have `captures`."""
+        self.module, self.kernels, self.captures = module, kernels, captures
         size = max_logit_rows, survey.vocab_size
         self.logits = torch.empty(size, dtype=torch.float32, device=kernels.device)
         self._body = module.get_submodule(survey.body)
         self._latest: Any = None
-        self._shares_cores = kernels.device.type == "cpu" and not isinstance(kernels, PlainKernels)
+        self._shares_cores = captures is not None
         parameters = dict(module.named_parameters(remove_duplicate=False))
         self.cache_specs = [
             call.attention
@@ -86,7 +111,8 @@ class ModuleNetwork:
         self, tokens: Tensor, positions: Tensor, layout: BatchLayout, caches: Sequence[Any]
     ) -> None:
         """`forward`, with the positions that the module sees given apart from the layout's."""
-        paged = PagedAttention(self.kernels, layout, zip(self.cache_specs, caches, strict=True))
+        layers = zip(self.cache_specs, caches, strict=True)
+        paged = PagedAttention(self.kernels, self.captures, layout, layers)
         whole = self._body.forward
 
         def run_and_stop(*given: Any, **named: Any) -> None:
@@ -117,7 +143,8 @@ class ModuleNetwork:
         if self._shares_cores:
             _set_own_threads(1)
         try:
-            yield
+            with torch.inference_mode():
+                yield
         finally:
             del self._body.forward
             if self._shares_cores:

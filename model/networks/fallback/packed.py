@@ -4,6 +4,7 @@ The layers keep their own code, so one that scales or reshapes around its produc
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import attrs
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from triolet.kernels.interface import Kernels
 from triolet.model.errors import LoadError
+from triolet.model.networks.fallback.captures import Captured, Captures
 
 METADATA = {"device", "dim", "dtype", "is_floating_point", "ndim", "numel", "shape", "size"}
 
@@ -28,11 +30,33 @@ class PackedMatrix:
     matrix: Any
     outputs: int
     inputs: int
+    captures: Captures | None = None
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
+        kept = self.captures and self.captures.kept.get((id(self), x.shape, x.dtype))
+        if (captured := kept or self._capture(x)) is None:
+            return self._multiply_directly(x, bias)
+        captured.inputs[0].copy_(x)
+        captured.replay()
+        return captured.output.clone() if bias is None else captured.output + bias
+
+    def _capture(self, x: Tensor) -> Captured | None:
+        if x.shape[-1] != self.inputs:  # the kernels would read outside their arrays
+            raise ValueError(f"a layer of {self.inputs} inputs was given {x.shape[-1]}")
+        kernels, captures, rows = self.kernels, self.captures, x.numel() // self.inputs
+        if not captures or x.dtype != kernels.dtype:
+            return None
+        if not captures.suits(rows, max(self.inputs, self.outputs)):
+            return None
+        fixed, replay, out = captures.capture(
+            lambda out, x: kernels.matmul(out, x, self.matrix), rows, self.inputs, self.outputs
+        )
+        captured = Captured((fixed.view(x.shape),), replay, out.view(*x.shape[:-1], self.outputs))
+        captures.kept[id(self), x.shape, x.dtype] = captured
+        return captured
+
+    def _multiply_directly(self, x: Tensor, bias: Tensor | None) -> Tensor:
         dtype, (*leading, inputs) = self.kernels.dtype, x.shape
-        if inputs != self.inputs:  # the kernels would read outside their arrays
-            raise ValueError(f"a layer of {self.inputs} inputs was given {inputs}")
         rows = x.reshape(-1, inputs).contiguous()
         rows = rows if rows.dtype == dtype else rows.to(dtype)
         out = rows.new_empty(rows.shape[0], self.outputs)
@@ -88,3 +112,10 @@ class PackedWeight(Tensor):
                 with torch._C.DisableTorchFunctionSubclass():
                     return cls.of(weight.label, weight.T, weight.packed, True)
         raise LoadError(f"it applies {name} to {weight.label}, which is packed")
+
+
+def call_kernels_directly(part: Any) -> None:
+    """Spares a plain linear layer the detour through torch's dispatch."""
+    if type(part) is torch.nn.Linear and isinstance(part.weight, PackedWeight):
+        assert part.weight.packed is not None
+        part.forward = partial(part.weight.packed.multiply, bias=part.bias)  # type: ignore[method-assign]
