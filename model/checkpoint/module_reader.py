@@ -26,6 +26,7 @@ from triolet.model.networks.fallback.captures import Captures
 from triolet.model.networks.fallback.description import ModuleDescription, is_table
 from triolet.model.networks.fallback.experts import PackedExperts, expert_matrices
 from triolet.model.networks.fallback.modules import build_module, put_tensor
+from triolet.model.networks.fallback.norms import fuse_norm
 from triolet.model.networks.fallback.packed import PackedMatrix, PackedWeight, call_kernels_directly
 from triolet.model.networks.fallback.survey import is_within
 from triolet.model.options import Quantization
@@ -75,8 +76,10 @@ class ModuleReader:
                 buffer = self._floats(name).to(buffer.dtype, copy=True)
             put_tensor(module, name, buffer.to(self._kernels.device))
         self._refuse_unknown()
-        for part in module.modules():
+        for name, part in module.named_modules():
             call_kernels_directly(part)
+            if self._captures is not None and not self._is_unused(name):
+                fuse_norm(part, self._kernels, self._captures)
         return module
 
     def _is_needed(self, buffer: str) -> bool:

@@ -21,12 +21,15 @@ from tests.support.oracle import (
     random_prompts,
 )
 from tests.support.packed import save_packed
+from triolet.kernels.cpu.backend import open_cpu_kernels
 from triolet.kernels.plain import dequantize
 from triolet.model.checkpoint import locate
 from triolet.model.networks.choice import choose_implementation
 from triolet.model.networks.fallback.attention_survey import find_window
 from triolet.model.networks.fallback.calling import PassingCache
+from triolet.model.networks.fallback.captures import Captures
 from triolet.model.networks.fallback.network import PagedAttention
+from triolet.model.networks.fallback.norms import fuse_norm
 from triolet.model.networks.fallback.packed import PackedWeight
 from triolet.model.options import ModelOptions
 from triolet.model.quantization.quantize import quantize
@@ -233,6 +236,32 @@ def test_a_mask_is_read_as_far_as_the_context_goes():
     assert find_window(masks.sliding_window_causal_mask_function(4096), 4096) is None
     with pytest.raises(triolet.LoadError, match="neither causal"):
         find_window(masks.chunked_causal_mask_function(8192, start), 32768)
+
+
+class PlainRMSNorm(torch.nn.Module):
+    eps = 1e-6
+
+    def __init__(self, divisor):
+        super().__init__()
+        self.weight, self.divisor = torch.linspace(-0.5, 0.5, 32), divisor
+
+    def forward(self, x):
+        return (1 + self.weight) * x / self.divisor(x.square().mean(-1, keepdim=True))
+
+
+@pytest.mark.parametrize(
+    ("divisor", "is_fused"),
+    [(lambda mean: (mean + 1e-6).sqrt(), True), (lambda mean: mean.sqrt() + 1e-6, False)],
+)
+def test_a_norm_is_fused_only_if_it_is_ours(divisor, is_fused):
+    part = PlainRMSNorm(divisor)
+    with open_cpu_kernels(1) as kernels:
+        fuse_norm(part, kernels, Captures(kernels))
+        assert ("forward" in vars(part)) == is_fused
+        for rows in (3, 200):  # replayed, and not
+            x = torch.arange(rows * 32.0).cos().view(32, rows).T
+            first, _ = part(x), part(x + 1)
+            torch.testing.assert_close(first, PlainRMSNorm.forward(part, x))
 
 
 def scaled_by_a_tenth(attend):

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from triolet.kernels.interface import Kernels
 from triolet.model.errors import LoadError
-from triolet.model.networks.fallback.captures import Captured, Captures
+from triolet.model.networks.fallback.captures import Captures
 
 METADATA = {"device", "dim", "dtype", "is_floating_point", "ndim", "numel", "shape", "size"}
 
@@ -33,39 +33,25 @@ class PackedMatrix:
     captures: Captures | None = None
 
     def multiply(self, x: Tensor, bias: Tensor | None = None) -> Tensor:
-        kept = self.captures and self.captures.kept.get((id(self), x.shape, x.dtype))
-        if (captured := kept or self._capture(x)) is None:
-            return self._multiply_directly(x, bias)
-        captured.inputs[0].copy_(x)
-        captured.replay()
-        return captured.output.clone() if bias is None else captured.output + bias
-
-    def _capture(self, x: Tensor) -> Captured | None:
-        if x.shape[-1] != self.inputs:  # the kernels would read outside their arrays
-            raise ValueError(f"a layer of {self.inputs} inputs was given {x.shape[-1]}")
-        kernels, captures, rows = self.kernels, self.captures, x.numel() // self.inputs
-        if not captures or x.dtype != kernels.dtype:
-            return None
-        if not captures.suits(rows, max(self.inputs, self.outputs)):
-            return None
-        fixed, replay, out = captures.capture(
-            lambda out, x: kernels.matmul(out, x, self.matrix), rows, self.inputs, self.outputs
-        )
-        captured = Captured((fixed.view(x.shape),), replay, out.view(*x.shape[:-1], self.outputs))
-        captures.kept[id(self), x.shape, x.dtype] = captured
-        return captured
-
-    def _multiply_directly(self, x: Tensor, bias: Tensor | None) -> Tensor:
         dtype, (*leading, inputs) = self.kernels.dtype, x.shape
+        if inputs != self.inputs:  # the kernels would read outside their arrays
+            raise ValueError(f"a layer of {self.inputs} inputs was given {inputs}")
+        if self.captures is not None and x.dtype == dtype:
+            shared = self.captures.run(self._matmul, id(self), x, self.outputs)
+            if shared is not None:
+                return shared.clone() if bias is None else shared + bias
         rows = x.reshape(-1, inputs).contiguous()
         rows = rows if rows.dtype == dtype else rows.to(dtype)
         out = rows.new_empty(rows.shape[0], self.outputs)
         if rows.shape[0]:
-            self.kernels.matmul(out, rows, self.matrix)
+            self._matmul(out, rows)
         if bias is not None:
             out += bias
         out = out.view(*leading, self.outputs)
         return out if x.dtype == dtype else out.to(x.dtype)
+
+    def _matmul(self, out: Tensor, x: Tensor) -> None:
+        self.kernels.matmul(out, x, self.matrix)
 
     def look_up(self, tokens: Tensor) -> Tensor:
         out = tokens.new_empty(tokens.numel(), self.inputs, dtype=self.kernels.dtype)
