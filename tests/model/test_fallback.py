@@ -101,7 +101,8 @@ async def test_the_prefix_cache_preemption_drafts_and_release(tmp_path):
         async with engine.generate(shared, sampling) as generation:
             await anext(generation)
         assert_idle(engine)
-        assert engine.statistics().preemptions and engine.statistics().cached_prompt_tokens
+        assert engine.statistics().preemptions
+        assert engine.statistics().cached_prompt_tokens
     for prompt, reply in zip(prompts, replies, strict=True):
         tokens = torch.tensor([*prompt, *reply.token_ids])
         expected = reference(tokens[None, :-1]).logits[0, len(prompt) - 1 :].log_softmax(1)
@@ -274,13 +275,15 @@ def scaled_by_a_tenth(attend):
 async def test_start_up_finds_attention_that_is_a_little_off(quantization, neox, monkeypatch):
     monkeypatch.setattr(PagedAttention, "attend", scaled_by_a_tenth(PagedAttention.attend))
     cause = await refusal(neox, quantization=quantization)
-    assert "'gpt_neox' cannot run" in cause and "layers.0.attention" in cause
+    assert "'gpt_neox' cannot run" in cause
+    assert "layers.0.attention" in cause
 
 
 async def test_start_up_finds_positions_that_go_wrong_only_in_chunks(tmp_path, monkeypatch):
     monkeypatch.setattr(PassingCache, "get_seq_length", lambda *_: 0)
     kind, cause = await judge(tmp_path, "bart")
-    assert kind == "refused" and "differs from the module's own forward pass" in cause
+    assert kind == "refused"
+    assert "differs from the module's own forward pass" in cause
 
 
 @pytest.mark.real_model
