@@ -56,9 +56,9 @@ def delta_rule(
     def update(row: int, state: Tensor) -> Tensor:
         state = state * decays[row]
         recalled = (keys[row] * state).sum(dim=1, keepdim=True)
-        return state + keys[row] * strengths[row] * (values[row] - recalled)
+        return torch.add(state, keys[row] * strengths[row] * (values[row] - recalled))
 
     def read(row: int, state: Tensor) -> Tensor:
-        return (queries[row] * state).sum(dim=1).flatten().mul(rule.key_size**-0.5)
+        return torch.mul(queries[row], state).sum(dim=1).flatten().mul(rule.key_size**-0.5)
 
     _scan(out, layout, states, update, read)

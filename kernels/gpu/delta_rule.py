@@ -52,7 +52,7 @@ def delta_rule(
     assert layout.states is not None
     heads, spans = rule.value_heads, len(layout.span_starts) - 1
     shared, gating = (out, qkv, states, *slots_of(layout)), (gates, rule.rates, rule.biases)
-    constants = {
+    constants: dict[str, int | str] = {
         "QKV_WIDTH": qkv.stride(0),
         "KEY_HEADS": rule.key_heads,
         "VALUE_HEADS": heads,

@@ -21,7 +21,8 @@ class NoBar(tqdm):  # type: ignore[type-arg]
     """For the hub's `tqdm_class`. It draws nothing, and still counts."""
 
     def __init__(self, *arguments: Any, **keywords: Any) -> None:
-        super().__init__(*arguments, **keywords | {"disable": True})
+        keywords["disable"] = True
+        super().__init__(*arguments, **keywords)
         self.count = 0
         self._counting = threading.Lock()  # each file has a thread
 

@@ -68,7 +68,7 @@ class ExpertReader:
         whole = WeightSlice(name, outputs, inputs, range(outputs), range(inputs))
 
         def weight(index: int) -> Weight:
-            source = _OneExpert(self.linears.source, index, count)
+            source = _OneExpert(self.linears.source, index, count, transposed=False)
             return attrs.evolve(self.linears, source=source).weight(whole)
 
         return self.kernels.pack_experts(_OnDemand(weight, count))

@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import attrs
 from huggingface_hub import errors, snapshot_download
@@ -41,22 +42,14 @@ class WeightDownload:
                 self._fetch(counter)
 
     def _fetch(self, bar: type[NoBar]) -> None:
-        snapshot_download(
-            self.name, revision=self.folder.name, allow_patterns=list(self.files), tqdm_class=bar
-        )
+        _snapshot(self.name, self.folder.name, list(self.files), bar)
 
 
 def download_small_files(name: str, revision: str | None) -> Path:
     failure = f"{name} is not a folder, is not cached, and the hub did not give it"
     with _explained(name, revision, failure):
         try:
-            folder = snapshot_download(
-                name,
-                revision=revision,
-                allow_patterns=_SMALL_FILES,
-                ignore_patterns=_NESTED,
-                tqdm_class=NoBar,
-            )
+            folder = _snapshot(name, revision, _SMALL_FILES, ignore_patterns=_NESTED)
         except errors.LocalEntryNotFoundError as error:
             # Offline, another tool's cache may lack files that match and that nobody needs.
             if not (folder := getattr(error, "snapshot_path", "")):
@@ -71,13 +64,7 @@ def plan_download(name: str, folder: Path) -> WeightDownload | None:
         return None
     failure = f"the weights of {name} are not cached, and the hub did not give them"
     with _explained(name, folder.name, failure):
-        listed = snapshot_download(
-            name,
-            revision=folder.name,
-            allow_patterns=[*files, SINGLE_FILE],
-            tqdm_class=NoBar,
-            dry_run=True,
-        )
+        listed = _snapshot(name, folder.name, [*files, SINGLE_FILE], dry_run=True)
     found = {file.filename: file for file in listed}
     files = [SINGLE_FILE] if SINGLE_FILE in found else files  # an index beside it is stale
     if absent := [file for file in files if file not in found]:
@@ -86,6 +73,14 @@ def plan_download(name: str, folder: Path) -> WeightDownload | None:
     missing = sum(size for file, size in sizes.items() if found[file].will_download)
     return WeightDownload(
         name=name, folder=folder, files=tuple(files), size=sum(sizes.values()), missing=missing
+    )
+
+
+def _snapshot(
+    name: str, revision: str | None, files: list[str], bar: Any = NoBar, **options: Any
+) -> Any:
+    return snapshot_download(
+        name, revision=revision, allow_patterns=files, tqdm_class=bar, **options
     )
 
 

@@ -229,7 +229,7 @@ class ModuleReader:
         ups, downs = (o.expert_names(count) if isinstance(o, Conversion) else None for o in origins)
         if not (ups and downs and part.has_gate) or part.is_transposed:
             return None
-        sizes = {"count": count, "hidden_size": hidden, "inner_size": inner}
+        sizes: dict[str, Any] = {"count": count, "hidden_size": hidden, "inner_size": inner}
         return ExpertLayer(gate_up=tuple(ups), down=downs[0], own=range(inner), **sizes)
 
     def _refuse_unknown(self) -> None:

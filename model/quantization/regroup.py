@@ -98,6 +98,5 @@ def stack(weights: Sequence[Tensor | Quantized]) -> Tensor | Quantized | None:
     if len({None if part.order is None else tuple(part.order.tolist()) for part in parts}) > 1:
         return None
     fields = list(map(_by_output, parts))
-    return attrs.evolve(
-        first, **{name: torch.cat([each[name] for each in fields]) for name in fields[0]}
-    )
+    joined: dict[str, Any] = {name: torch.cat([f[name] for f in fields]) for name in fields[0]}
+    return attrs.evolve(first, **joined)

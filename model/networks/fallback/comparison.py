@@ -38,7 +38,8 @@ class _WidenedAttention:
     """The module's own eager attention, in float32. In 16 bits its scores are too coarse."""
 
     def mask(self, **settings: Any) -> Any:
-        return eager_mask(**settings | {"dtype": torch.float32})
+        settings["dtype"] = torch.float32
+        return eager_mask(**settings)
 
     def attend(
         self, layer: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any, **settings: Any
@@ -84,8 +85,8 @@ def compare_with_module(network: ModuleNetwork, context: int) -> None:
         _run_in_steps(network, prompts, cuts, context, results)
     except (LoadError, torch.OutOfMemoryError):
         raise
-    except Exception as error:
-        raise LoadError(f"a trial prompt failed: {one_line(error)[:200]}") from error
+    except Exception as failure:
+        raise LoadError(f"a trial prompt failed: {one_line(failure)[:200]}") from failure
     for (name, _), errors in results.errors.items():
         ordered = torch.cat(errors).sort().values
         error = float(ordered[int(AGREEING_SHARE * (len(ordered) - 1))])
