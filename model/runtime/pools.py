@@ -104,7 +104,7 @@ def fit_pools(
     while True:
         each = CacheBytes.of(specs, dtype, context := capacity.max_model_len)
         default, available = budget(_demand(each, capacity))
-        limits = _share_out(each, capacity, options, default)
+        limits = _share_out(each, capacity, options, default, available)
         tokens = limits.num_blocks * BLOCK_SIZE
         check_context_fits(options, tokens)
         capacity = attrs.evolve(capacity, max_model_len=min(context, tokens))
@@ -120,11 +120,13 @@ def fit_pools(
             + (" or --max-num-seqs" if each.state else "")
         )
     if capacity.max_model_len < wanted:
+        crowded = each.state and options.max_num_seqs and options.kv_cache_tokens is None
         logger.warning(
             "The context is lowered from %d to %d tokens, the size of the KV pool. "
-            "--kv-cache-tokens raises it.",
+            "--kv-cache-tokens raises it%s.",
             wanted,
             capacity.max_model_len,
+            ", and a lower --max-num-seqs leaves it more memory" if crowded else "",
         )
     return attrs.evolve(capacity, limits=limits)
 
@@ -147,10 +149,10 @@ def describe(specs: Sequence[CacheSpec], dtype: torch.dtype, capacity: Capacity)
 def _demand(each: CacheBytes, capacity: Capacity) -> Demand:
     blocks, most = ceil_div(capacity.max_model_len, BLOCK_SIZE), capacity.limits.max_num_seqs
     alone = each.total(blocks, min(blocks, fewest_window_blocks(each.window, BLOCK_SIZE)), 0)
-    states = _useful_states(each, most)
+    states, windows = _useful_states(each, most), _useful_window_blocks(each, capacity)
     return Demand(
-        context=alone + min(GIB, states * each.state),
-        running=each.total(most * blocks, _useful_window_blocks(each, capacity), states),
+        context=alone + min(GIB, states * each.state) + min(alone // 2, each.total(0, windows, 0)),
+        running=each.total(most * blocks, windows, states),
     )
 
 
@@ -166,36 +168,53 @@ def _useful_window_blocks(each: CacheBytes, capacity: Capacity) -> int:
     return 2 * capacity.limits.max_num_seqs * one + steps if each.window else 0
 
 
-def _share_out(each: CacheBytes, capacity: Capacity, options: ModelOptions, budget: int) -> Limits:
+def _share_out(
+    each: CacheBytes, capacity: Capacity, options: ModelOptions, budget: int, available: int
+) -> Limits:
+    """What the flags ask for may exceed the `budget`, and go up to what is `available`."""
     sequences, states = capacity.limits.max_num_seqs, 0
     context = ceil_div(capacity.max_model_len, BLOCK_SIZE)
+    chosen = ceil_div(options.max_model_len or 1, BLOCK_SIZE)
+    if options.kv_cache_tokens is not None:
+        chosen = options.kv_cache_tokens // BLOCK_SIZE
     if each.state:  # from a quarter to a half, leaving room for one context if that can be done
         share = min(budget // 2, max(budget // 4, budget - context * each.block))
-        states = max(FEWEST_STATES, min(_useful_states(each, sequences), share // each.state))
+        share = max(0, min(share, available - chosen * each.block))
+        within = min(_useful_states(each, sequences), share // each.state)
+        states = max(FEWEST_STATES, within)
         if options.max_num_seqs is None:
             sequences = min(sequences, states * 2 // 3)
         states = max(states, sequences + 2 * SLOTS_TO_START)
-        budget = max(0, budget - states * each.state)
+        available -= states * each.state
+        budget = max(0, min(budget - within * each.state, available))
 
+    blocks, windows = chosen, _useful_window_blocks(each, capacity)
     fewest = fewest_window_blocks(each.window, BLOCK_SIZE) if each.window else 0
-    windows = _useful_window_blocks(each, capacity)
-    if options.kv_cache_tokens is not None:
-        blocks = options.kv_cache_tokens // BLOCK_SIZE
-    else:
+    if options.kv_cache_tokens is None:
         # Short sequences need as many blocks of each kind. Holding a quarter back from the windows
         # gives the other layers' pool much more, since those layers are usually few.
         alike = budget // (each.block + each.window_block)
         has_others = each.block > BLOCK_SIZE * _HISTORY_BYTES
         windows = min(windows, max(fewest, alike * (3 if has_others else 4) // 4))
+        # They go down to a quarter, if that makes room for one context.
+        if (spare := _windows_beside(each, context, budget)) >= max(fewest, alike // 4):
+            windows = min(windows, spare)
         blocks = max(alike, (budget - windows * each.window_block) // each.block)
         if each.window or each.state:  # what they left over may be more than it can use
             blocks = min(blocks, 2 * sequences * context)
-        blocks = max(blocks, ceil_div(options.max_model_len or 1, BLOCK_SIZE))
+        blocks = max(blocks, chosen)
     return attrs.evolve(
         capacity.limits,
         max_num_seqs=sequences,
         num_blocks=blocks,
         window=each.window,
-        num_window_blocks=min(windows, blocks),
+        num_window_blocks=min(
+            windows, blocks, max(fewest, _windows_beside(each, blocks, available))
+        ),
         num_states=states,
     )
+
+
+def _windows_beside(each: CacheBytes, blocks: int, room: int) -> int:
+    """The window blocks that fit, with a KV pool of this many."""
+    return (room - blocks * each.block) // each.window_block if each.window else 0

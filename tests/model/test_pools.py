@@ -11,6 +11,7 @@ from triolet.model.networks.network import RecurrentState
 from triolet.model.options import ModelOptions
 from triolet.model.runtime.interface import Capacity
 from triolet.model.runtime.pools import CacheBytes, fit_pools
+from triolet.model.runtime.sizing import default_cpu_pool
 from triolet.scheduler.batch import Limits
 from triolet.scheduler.state_slots import SLOTS_TO_START
 from triolet.scheduler.window_blocks import fewest_window_blocks
@@ -25,7 +26,15 @@ def attention(window=None):
 STATE = RecurrentState(((3, 6144), (16, 128, 128)))
 
 
+def on_cpu(available):
+    return lambda demand: (
+        min(demand.running, default_cpu_pool(available, demand.context)),
+        available,
+    )
+
+
 def fit(specs, budget, dtype=torch.float16, context=131_072, **options):
+    """`budget` is all that there is, as on a GPU, or a function of the demand."""
     options = ModelOptions(**options)
     limits = Limits(1, BLOCK_SIZE, options.max_num_seqs or 64, 64, 0, 0.0)
     capacity = Capacity(
@@ -36,7 +45,8 @@ def fit(specs, budget, dtype=torch.float16, context=131_072, **options):
         overlaps=False,
         step_seconds=None,
     )
-    return fit_pools(specs, dtype, capacity, options, lambda demand: (budget, budget))
+    share = budget if callable(budget) else lambda demand: (budget, budget)
+    return fit_pools(specs, dtype, capacity, options, share)
 
 
 @given(
@@ -81,3 +91,35 @@ def test_large_states_lower_the_default_number_of_sequences_but_not_a_chosen_one
     assert fit(specs, GIB, max_num_seqs=32).limits.max_num_seqs == 32
     with pytest.raises(LoadError, match=r"recurrent states needs .* --max-num-seqs"):
         fit(specs, GIB, max_num_seqs=64)
+
+
+def test_the_states_of_many_sequences_do_not_take_the_context_while_memory_is_left():
+    specs = [attention()] * 3 + [STATE] * 18
+    fitted = fit(specs, on_cpu(16 * GIB), max_num_seqs=256)
+    assert (fitted.limits.max_num_seqs, fitted.max_model_len) == (256, 131_072)
+
+
+def test_a_context_that_chosen_states_have_lowered_names_their_flag(caplog):
+    fit([attention()] * 6 + [STATE] * 18, GIB, max_num_seqs=46)
+    assert "a lower --max-num-seqs" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("full", "sliding", "window"), [(6, 6, 128), (5, 29, 1024), (20, 99, 1024)]
+)
+def test_a_cpu_with_memory_to_spare_holds_a_whole_context_beside_windows(full, sliding, window):
+    specs = [attention()] * full + [attention(window)] * sliding
+    assert fit(specs, on_cpu(64 * GIB)).max_model_len == 131_072
+
+
+def test_a_model_with_only_windows_keeps_its_context_whatever_is_left_over():
+    specs = [attention(4096)] * 32
+    each = CacheBytes.of(specs, torch.float16, 131_072)
+    assert fit(specs, each.total(1000, 1000, 0)).max_model_len == 131_072
+
+
+@pytest.mark.parametrize("flag", ["max_model_len", "kv_cache_tokens"])
+@pytest.mark.parametrize("others", [[attention(1024)] * 25, [STATE] * 18], ids=["window", "state"])
+def test_the_other_pools_make_room_for_a_chosen_size(flag, others):
+    fitted = fit([attention()] * 5 + others, 3 * GIB, **{flag: 131_072})
+    assert fitted.max_model_len == 131_072
