@@ -92,6 +92,7 @@ class CacheManager:
             both = range(min(follower.first_logit, len(leader.tokens)) // self._size)
             parting = bisect_left(both, True, key=lambda i: leader.digest(i) != follower.digest(i))
             leader.resume_points.add(parting)
+            leader.followed_to = max(leader.followed_to, parting)
 
     def rows_that_fit(self, sequence: Sequence, rows: int) -> int:
         """Of this many, in the kinds that a step's rows strain only until it ends."""

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter, abc
+from itertools import pairwise
 
 from triolet.scheduler.batch import (
     FAILED,
@@ -45,8 +46,13 @@ class Scheduler:
         if not all(0 < len(job.prompt) <= capacity - job.max_tokens for job in jobs):
             raise ValueError(f"a sequence could not finish alone in {capacity} tokens")
         group = self._turns.new_group(priority)
-        for sequence_id, job in enumerate(jobs, first_id):
-            self._turns.enqueue(Sequence(sequence_id, job, group, self.limits.block_size))
+        size = self.limits.block_size
+        sequences = [Sequence(key, job, group, size) for key, job in enumerate(jobs, first_id)]
+        for later, earlier in pairwise(reversed(sequences)):
+            if earlier.job.prompt is later.job.prompt:
+                earlier.last_choice = later.last_choice or later
+        for sequence in sequences:
+            self._turns.enqueue(sequence)
 
     def release(self, sequence_id: int) -> None:
         """Forget a sequence, whatever it was doing. One that has already ended is no error."""

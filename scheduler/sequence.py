@@ -31,6 +31,7 @@ class Sequence:
         self.id = sequence_id
         self.job = job
         self.group = group
+        self.last_choice: Sequence | None = None  # of its prompt, if that is another
         self.tokens: list[int] = []  # filled when it starts: thousands may arrive in one request
         self.prompt_length = len(job.prompt)
         self.max_length = len(job.prompt) + job.max_tokens
@@ -44,6 +45,7 @@ class Sequence:
         # In blocks: where its latest hit ended, and where later sequences' hits are likely to.
         self.resumed_at = 0
         self.resume_points: set[int] = set()
+        self.followed_to = 0  # the last of those for which another sequence has waited
         self.admitted_at = 0  # rows of earlier batches belong to blocks that it has lost
         self.scheduled_at = 0  # the latest batch that had rows of it
         self.paused = False
@@ -57,6 +59,11 @@ class Sequence:
     def first_logit(self) -> int:
         """The first position whose logits are wanted; no cache hit may skip it."""
         return self.scored if self.scored < self.prompt_length - 1 else self.known - 1
+
+    @property
+    def has_choices_to_come(self) -> bool:
+        last = self.last_choice
+        return last is not None and not last.admitted_at and self.group.waiting > 0
 
     @property
     def at_block_boundary(self) -> bool:

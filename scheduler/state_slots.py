@@ -18,6 +18,7 @@ class _State:
     slot: int
     length: int = 0  # the tokens that it includes, once the launched steps have run
     source: int | None = None  # a snapshot, held until the step that reads it has ended
+    kept: int | None = None  # another, held for choices of its prompt that have yet to start
     pending: list[tuple[int, int]] = attrs.Factory(list)  # snapshots being made: (point, slot)
     latest: bytes | None = None  # the digest of its newest snapshot
 
@@ -41,8 +42,8 @@ class StateSlots:
 
     def held(self, sequence: Sequence) -> list[int]:
         state = self._states[sequence.id]
-        source = [] if state.source is None else [state.source]
-        return [state.slot, *source, *(slot for _, slot in state.pending)]
+        shared = [slot for slot in (state.source, state.kept) if slot is not None]
+        return [state.slot, *shared, *(slot for _, slot in state.pending)]
 
     def has_room_for(self, sequence: Sequence, running: abc.Iterable[Sequence]) -> bool:
         return self.pool.free >= SLOTS_TO_START
@@ -84,12 +85,23 @@ class StateSlots:
             self._passing.discard(sequence.digest(sequence.resumed_at - 1))  # it has been of use
         snapshots = []
         if (last := sequence.launched // size) > (passed := state.length // size):
-            for point in [*sorted(p for p in sequence.resume_points if passed < p < last), last]:
-                if self.pool.free > SLOTS_TO_START:
-                    state.pending.append((point, slot := self.pool.allocate()))
-                    snapshots.append((point * size - 1 - start, slot))
+            points = [*sorted(p for p in sequence.resume_points if passed < p < last), last]
+            for point in sorted(self._affordable(sequence, points)):
+                state.pending.append((point, slot := self.pool.allocate()))
+                snapshots.append((point * size - 1 - start, slot))
         repeats, state.length = state.length > start, sequence.launched
         return StateStep(source, state.slot, tuple(snapshots), repeats)
+
+    def _affordable(self, sequence: Sequence, points: list[int]) -> list[int]:
+        """Those of the rising points that get a slot: the ones that save the most rows.
+
+        Enough stay free to start a sequence, unless others already wait for this snapshot.
+        """
+        start = self._start_of_choices(sequence)
+        awaited = [p for p in points if p <= sequence.followed_to or p == start][-1:]
+        best = sorted(points, key=lambda p: (p in awaited, p in sequence.resume_points, p))[::-1]
+        free = self.pool.free
+        return best[: max(free - SLOTS_TO_START, min(free, len(awaited)))]
 
     def mark_computed(self, sequence: Sequence, computed: int) -> None:
         state = self._states[sequence.id]
@@ -106,6 +118,24 @@ class StateSlots:
                 self._passing.add(digest)
             self.pool.remember(slot, digest)
             self.pool.release([slot])
+        self._keep_for_choices(sequence, state)
+
+    def _keep_for_choices(self, sequence: Sequence, state: _State) -> None:
+        """Hold the snapshot from which later choices will start, or passing ones would evict it."""
+        point = self._start_of_choices(sequence)
+        if state.kept is not None and not point:
+            self.pool.release([state.kept])
+            state.kept = None
+        if state.kept is not None or not point:
+            return
+        if self.pool.find(digest := sequence.digest(point - 1)) is not None:
+            state.kept = self.pool.share(digest)
+
+    def _start_of_choices(self, sequence: Sequence) -> int:
+        """The point from which those that have yet to start could go on, or 0 if there are none."""
+        if not sequence.has_choices_to_come or sequence.job.score_prompt:
+            return 0
+        return (sequence.prompt_length - 1) // self._size
 
     def _drop_source(self, state: _State) -> None:
         if state.source is not None:

@@ -137,3 +137,14 @@ def test_nothing_of_a_sequence_that_gave_nan_stays_in_any_cache(kind):
 def test_drafts_are_refused_beside_a_recurrent_state():
     with pytest.raises(ValueError, match="wrong draft"):
         Harness(draft_rows=4, **STATES)
+
+
+@pytest.mark.parametrize("sequences", [2, 8])
+@pytest.mark.parametrize("budget", [24, 512])
+@pytest.mark.parametrize("run", [Harness.finish, overlapped])
+def test_choices_compute_their_prompt_once_with_the_fewest_spare_states(sequences, budget, run):
+    harness = Harness(blocks=400, sequences=sequences, num_states=sequences + 4)
+    for own in range(2):
+        harness.add_request([(own,) * 301] * 12, 14)
+    run(harness, budget)
+    assert harness.rows == 2 * (300 + 12 * 14)

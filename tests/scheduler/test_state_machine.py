@@ -52,7 +52,7 @@ class Machine(RuleBasedStateMachine):
     def add(self, stem, tail, max_tokens, copies, choices, extras):
         max_tokens = min(max_tokens, POOL_TOKENS - len(stem + tail))
         for _ in range(copies):
-            self.harness.add_request([stem + tail] * choices, max_tokens, **extras)
+            self.harness.add_request([(*stem, *tail)] * choices, max_tokens, **extras)
 
     @rule(
         budget=st.integers(5, 14),
