@@ -77,6 +77,8 @@ def _block(given: dict[str, Any], name: str, *default: int | None) -> tuple[int 
 def _read(given: dict[str, Any]) -> QuantizationFormat:
     if "quant_algo" in given:  # whatever its quant_method, which may be missing
         return _modelopt(given)
+    if "quantization" in given and given.get("quant_method") is None:  # ModelOpt's file, pasted in
+        return _modelopt(given["quantization"])
     match given["quant_method"]:
         case "awq":
             _setting(given, "version", "gemm")

@@ -46,6 +46,7 @@ async def test_a_format_that_only_its_own_file_describes(format, tmp_path):
         ({"config_groups": {}}, ("modelopt", 4)),
         ({"quant_method": "modelopt"}, ("modelopt", 4)),
         ({"quant_algo": "FP8"}, ("modelopt", 8)),
+        ({"quantization": {"quant_algo": "FP8"}}, ("modelopt", 8)),
         ({"quant_method": "fp8"}, ("fp8", 8)),
     ],
 )
