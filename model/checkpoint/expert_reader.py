@@ -43,6 +43,7 @@ class ExpertReader:
     linears: LinearReader
     kernels: Kernels[Any, Any]
     convert: Callable[[Weight], Weight]  # to the type or quantization that was asked for
+    check: Callable[[Sequence[Weight]], None] = lambda weights: None  # sees all that is packed
 
     def read(self, layer: ExpertLayer) -> tuple[Projection, Projection]:
         """Gate and then up; and down."""
@@ -71,7 +72,11 @@ class ExpertReader:
             source = _OneExpert(self.linears.source, index, count, transposed=False)
             return attrs.evolve(self.linears, source=source).weight(whole)
 
-        return self.kernels.pack_experts(_OnDemand(weight, count))
+        return self.pack(_OnDemand(weight, count))
+
+    def pack(self, weights: Sequence[Weight], biases: Tensor | None = None) -> Matrix:
+        self.check(weights)
+        return self.kernels.pack_experts(weights, biases)
 
     def _is_fused(self, layer: ExpertLayer) -> bool:
         names = (f"{layer.name}.gate_up_proj{ending}" for ending in ("", "_blocks"))
@@ -116,7 +121,7 @@ class ExpertReader:
         # The ranks' products are summed, so only the first adds the bias.
         has_biases = found and not parts[0].columns.start
         biases = torch.cat(found).view(layer.count, -1) if has_biases else None
-        matrix = self.kernels.pack_experts(_OnDemand(weight, layer.count), biases)
+        matrix = self.pack(_OnDemand(weight, layer.count), biases)
         return matrix, sum(len(part.rows) for part in parts)
 
 

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -51,10 +51,12 @@ class ModuleReader:
         quantization: Quantization | None = None,
         has_fp8: bool = False,
         check_packed: Callable[[PackedMatrix, Weight], None] = lambda packed, weight: None,
+        check_experts: Callable[[Sequence[Weight]], None] = lambda weights: None,
     ) -> None:
         self._description, self._source, self._kernels = description, source, kernels
         self._dtype, self._quantization, self._check_packed = dtype, quantization, check_packed
         self._survey, self._captures = description.survey, captures
+        self._check_experts = check_experts
         self._linears = partial(LinearReader, source, description.format, has_fp8=has_fp8)
         self._module = module = build_module(description.config, kernels.dtype)
         self._empty: dict[str, Tensor] = module.state_dict(keep_vars=True)
@@ -199,7 +201,7 @@ class ModuleReader:
         if asked != up_name:
             return  # both are read at once
         convert = partial(self._convert, quantization=self._quantization)
-        reader = ExpertReader(self._linears(), self._kernels, convert)
+        reader = ExpertReader(self._linears(), self._kernels, convert, self._check_experts)
         if (layer := self._stored_one_by_one(part, up_name, down_name)) is not None:
             up, down = reader.read(layer)
         else:
@@ -210,7 +212,7 @@ class ModuleReader:
                     outputs, inputs = sizes[::-1] if part.is_transposed else sizes
                     return ((reader.read_fused(stored, count, outputs, inputs), outputs),)
                 fused = self._floats(name).mT if part.is_transposed else self._floats(name)
-                return ((self._kernels.pack_experts([*map(convert, fused)]), fused.shape[1]),)
+                return ((reader.pack([*map(convert, fused)]), fused.shape[1]),)
 
             up, down = map(pack, names)
         part.forward = PackedExperts(part, self._kernels, up, down)

@@ -29,7 +29,7 @@ from triolet.model.runtime import machine, pools, selfcheck, sizing, warmup
 from triolet.model.runtime.backends import Backend, open_backend
 from triolet.model.runtime.executor import Executor
 from triolet.model.runtime.interface import Capacity, StepOutOfMemory
-from triolet.model.runtime.module_loader import load_module
+from triolet.model.runtime.module_loader import AttentionOnly, load_module
 from triolet.model.runtime.runner import ModelRunner
 from triolet.model.runtime.staging import Replay
 from triolet.scheduler.batch import Limits
@@ -156,7 +156,11 @@ class Loader:
         backend, logit_rows = self.backend, capacity.limits.max_logit_rows
         if isinstance(self.arch, ModuleDescription):
             given = self.source, backend, self.options, self._weight_dtype(), logit_rows
-            return load_module(self.arch, *given, self.check_stop), torch.tensor(torch.inf)
+            network = load_module(self.arch, *given, self.check_stop)
+            if backend.is_triton:
+                shadowed: Any = selfcheck.Shadowed(backend.kernels)
+                self._run_trial(AttentionOnly(network, shadowed), capacity)
+            return network, torch.tensor(torch.inf)
         logger.info("Triolet's own transformer runs this model.")
         if backend.is_triton:
             self.check_kernels(capacity)
@@ -188,8 +192,12 @@ class Loader:
         self.source.unread.update(unread)
         sizes = selfcheck.ROWS, len(selfcheck.LENGTHS)
         model = Transformer(self.shard, parameters, kernels, *sizes, self.group)
+        self._run_trial(model, capacity)
+
+    def _run_trial(self, model: Network, capacity: Capacity) -> None:
+        """The model's kernels are `Shadowed`."""
         capacity = pools.with_trial_pools(capacity, model)
-        runner = self._runner(model, capacity, self._kv_dtype(kernels.dtype), "off")
+        runner = self._runner(model, capacity, self._kv_dtype(model.kernels.dtype), "off")
         try:
             for batch in selfcheck.trial_batches(capacity):
                 runner.forward(batch)

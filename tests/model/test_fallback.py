@@ -22,6 +22,7 @@ from tests.support.oracle import (
 )
 from tests.support.packed import save_packed
 from triolet.kernels.cpu.backend import open_cpu_kernels
+from triolet.kernels.gpu.backend import TritonKernels
 from triolet.kernels.plain import dequantize
 from triolet.model.checkpoint import locate
 from triolet.model.networks.choice import choose_implementation
@@ -116,6 +117,22 @@ async def test_on_the_triton_kernels(tmp_path, monkeypatch):
     folder = save_tiny(tmp_path, "olmoe", num_hidden_layers=1, num_experts=2, num_experts_per_tok=1)
     async with triolet.open_engine(folder, **INTERPRETER) as engine:
         await assert_matches_reference(engine, load_reference(folder), random_prompts([5, 2]), 2)
+
+
+@pytest.mark.parametrize("kernel", ["attend", "expert_matmul", "combine"])
+async def test_torch_checks_what_the_comparison_cannot(kernel, tmp_path, monkeypatch):
+    """The comparison has no quantized cache, and both of its passes use our experts."""
+    right = getattr(TritonKernels, kernel)
+
+    def wrong(self, out, *given):
+        right(self, out, *given)
+        out *= 1.1
+
+    monkeypatch.setattr(module_loader, "compare_with_module", lambda *_: None)  # slow, interpreted
+    monkeypatch.setattr(TritonKernels, kernel, wrong)
+    folder = save_tiny(tmp_path, "olmoe", num_hidden_layers=1, num_experts=2, num_experts_per_tok=1)
+    cause = await refusal(folder, **INTERPRETER | {"kv_cache_dtype": "int8", "max_model_len": 8})
+    assert f"{kernel} differs from torch by 10.0%" in cause
 
 
 @pytest.mark.parametrize(
@@ -277,6 +294,22 @@ async def test_start_up_finds_attention_that_is_a_little_off(quantization, neox,
     cause = await refusal(neox, quantization=quantization)
     assert "'gpt_neox' cannot run" in cause
     assert "layers.0.attention" in cause
+
+
+@pytest.mark.parametrize(
+    "is_wrong",
+    [lambda layout: layout.decoding, lambda layout: len(layout.positions) == 1],
+    ids=["decoding", "one row"],
+)
+async def test_start_up_finds_a_fault_in_one_kind_of_step(is_wrong, neox, monkeypatch):
+    right = PagedAttention.attend
+    wrong = scaled_by_a_tenth(right)
+
+    def attend(self, *given, **named):
+        return (wrong if is_wrong(self._layout) else right)(self, *given, **named)
+
+    monkeypatch.setattr(PagedAttention, "attend", attend)
+    assert "layers.0.attention" in await refusal(neox)
 
 
 async def test_start_up_finds_positions_that_go_wrong_only_in_chunks(tmp_path, monkeypatch):

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import torch
@@ -24,7 +24,8 @@ from triolet.model.networks.fallback.network import ModuleNetwork
 TOLERANCE = {torch.float32: 0.005, torch.float16: 0.05, torch.bfloat16: 0.05}  # of a row's length
 # A near tie between experts may fall either way in a row or two. A fault shows in many.
 AGREEING_SHARE = 0.9
-CUTS = (0, 9, 17, 21, 22, 23), (0, 1, 5, 9, 10, 11)  # where each prompt's chunks begin and end
+# Where each prompt's chunks begin and end. The last steps decode, first together and then alone.
+CUTS = (0, 9, 17, 21, 22, 23, 24, 25, 26), (0, 1, 5, 9, 10, 11, 11, 11, 11)
 CROWD = 12  # copies of one row, which overfill any expert that has a capacity
 
 
@@ -54,7 +55,8 @@ class _Results:
 
     def __init__(self) -> None:
         self.expected: list[dict[tuple[str, int], Tensor]] = []  # for each prompt
-        self.errors: dict[tuple[str, int], list[Tensor]] = defaultdict(list)
+        # Of each row, by the kind of step. Kernels and modules take other paths for few rows.
+        self.errors: dict[tuple[str, int], dict[str, list[float]]] = defaultdict(dict)
 
     def record(self, key: tuple[str, int], result: Tensor) -> None:
         self.expected[-1][key] = result.to("cpu", copy=True)
@@ -67,7 +69,8 @@ class _Results:
         same = ours == wide  # infinities included
         lengths = wide.nan_to_num(posinf=0, neginf=0).norm(dim=1).clamp(min=1e-6)
         error = (ours - wide).masked_fill(same, 0).norm(dim=1) / lengths
-        self.errors[key].append(error.nan_to_num(torch.inf))
+        kind = "alone" if len(ours) == 1 else "decode" if len(ours) == len(spans) else "prefill"
+        self.errors[key].setdefault(kind, []).extend(error.nan_to_num(torch.inf).tolist())
         return torch.cat([expected.to(result.device), result[len(expected) :]])
 
 
@@ -87,9 +90,10 @@ def compare_with_module(network: ModuleNetwork, context: int) -> None:
         raise
     except Exception as failure:
         raise LoadError(f"a trial prompt failed: {one_line(failure)[:200]}") from failure
-    for (name, _), errors in results.errors.items():
-        ordered = torch.cat(errors).sort().values
-        error = float(ordered[int(AGREEING_SHARE * (len(ordered) - 1))])
+    for (name, _), kinds in results.errors.items():
+        ordered = sorted(chain(*kinds.values()))
+        # One kind's rows may be few enough to pass for near ties, but ties do not spoil them all.
+        error = max(ordered[int(AGREEING_SHARE * (len(ordered) - 1))], *map(min, kinds.values()))
         if not error <= TOLERANCE[network.kernels.dtype]:
             raise LoadError(
                 f"in chunks and in a batch, {name} differs from the module's own forward pass "
@@ -133,15 +137,17 @@ def _run_in_steps(
         if not spans:
             return
         # The module is told that this last row is at the end of the context. No other may care.
-        everyone = [*spans, _Span(1, range(1), tables - 1)]
+        far = [_Span(1, range(1), tables - 1)] if len(spans) > 1 else []
+        everyone = [*spans, *far]
         tokens = torch.cat([prompts[span.prompt][list(span.positions)] for span in everyone])
         layout = _layout(everyone, tables, context, kernels.device)
         positions = layout.positions.clone()
-        positions[-1] = context - 1
+        rows = len(tokens) - len(far)
+        positions[rows:] = context - 1
         with _watching(network.module, len(tokens), partial(results.compare, spans)):
             network.run_body(tokens.to(kernels.device), positions, layout, caches)
-        network.project(torch.arange(len(tokens) - 1, device=kernels.device))
-        results.compare(spans, ("the logits", 0), network.logits[: len(tokens) - 1])
+        network.project(torch.arange(rows, device=kernels.device))
+        results.compare(spans, ("the logits", 0), network.logits[:rows])
 
 
 def _layout(spans: list[_Span], tables: int, context: int, device: torch.device) -> BatchLayout:
