@@ -80,7 +80,10 @@ SETTINGS = {
     "xmod": {"default_language": "en_XX"},
     "blt": {"encoder_hash_byte_group_vocab": 64},
     "dots1": {"n_shared_experts": 1},
-    "gemma3n_text": {"num_kv_shared_layers": 2, "activation_sparsity_pattern": 0.9},
+    "gemma3n_text": {
+        "num_kv_shared_layers": 2,
+        "activation_sparsity_pattern": [0.9, 0.9, 0.0, 0.0],
+    },
     "gemma4_text": {"num_kv_shared_layers": 2},
     "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
