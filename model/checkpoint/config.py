@@ -1,5 +1,6 @@
 """Reads config.json, with the quantization that some tools describe in a file of their own."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,17 @@ _AWQ_KEYS = {"w_bit": "bits", "q_group_size": "group_size"}
 _QUANTIZED = (".qweight", "weight_scale", "scale_inv", ".k_scale")  # how such tensors' names end
 
 
-def read_config(folder: Path) -> dict[str, Any]:
+TensorNames = Callable[[], list[str] | None]
+
+
+def read_config(folder: Path, ask_hub: TensorNames = lambda: None) -> dict[str, Any]:
     """Its `quantization_config` is filled in from wherever the checkpoint has it."""
     config = read_json(folder / "config.json")
     text = config.get("text_config")
     given = config.get("quantization_config")
     given = given or (text.get("quantization_config") if isinstance(text, dict) else None)
     if not given or (isinstance(given, dict) and _says_too_little(given)):
-        given = _from_other_files(folder) or given
+        given = _from_other_files(folder, ask_hub) or given
     return config | {"quantization_config": given} if given else config
 
 
@@ -28,11 +32,11 @@ def _says_too_little(given: dict[str, Any]) -> bool:
     return given.get("quant_method") in (None, "modelopt") and not names_an_algorithm
 
 
-def _from_other_files(folder: Path) -> dict[str, Any] | None:
+def _from_other_files(folder: Path, ask_hub: TensorNames) -> dict[str, Any] | None:
     files = [file for file in (_MODELOPT_FILE, GPTQ_FILE, _AWQ_FILE) if (folder / file).exists()]
     if not files:
         return None
-    names = tensor_names(folder)
+    names = tensor_names(folder) or ask_hub()
     if names is not None and not any(name.endswith(_QUANTIZED) for name in names):
         return None  # it was left behind when the weights were turned back into floats
     given = read_json(folder / (file := files[0]))

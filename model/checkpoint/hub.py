@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import HfApi, errors, snapshot_download
 
 from triolet.model.checkpoint.download_progress import NoBar, in_bytes, show_progress
 from triolet.model.checkpoint.tensors import SINGLE_FILE, weight_files
@@ -55,6 +55,15 @@ def download_small_files(name: str, revision: str | None) -> Path:
             if not (folder := getattr(error, "snapshot_path", "")):
                 raise
     return Path(folder)
+
+
+def remote_tensor_names(name: str, folder: Path) -> list[str] | None:
+    """From the header alone of a single file of weights. None if the hub does not give it."""
+    try:
+        header = HfApi().parse_safetensors_file_metadata(name, SINGLE_FILE, revision=folder.name)
+    except Exception:  # the download will say what is wrong
+        return None
+    return list(header.tensors)
 
 
 def plan_download(name: str, folder: Path) -> WeightDownload | None:

@@ -5,7 +5,7 @@ from pathlib import Path
 import attrs
 
 from triolet.model.checkpoint.config import read_config
-from triolet.model.checkpoint.hub import download_small_files
+from triolet.model.checkpoint.hub import download_small_files, remote_tensor_names
 from triolet.model.errors import LoadError
 from triolet.model.networks.architecture import Architecture
 from triolet.model.networks.choice import choose_implementation
@@ -34,7 +34,8 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
         folder = download_small_files(name, options.revision)
         if not (folder / "config.json").exists():
             raise LoadError(f"{name} has no config.json; Triolet needs transformers' layout")
-    architecture = choose_implementation(read_config(folder), options)
+    config = read_config(folder, lambda: remote_tensor_names(name, folder) if on_hub else None)
+    architecture = choose_implementation(config, options)
     has_tokenizer = any((folder / file).exists() for file in _TOKENIZER_FILES)
     if not has_tokenizer and options.load_format != "dummy":
         raise LoadError(f"{name} has no tokenizer: tokenizer.json is missing")

@@ -130,6 +130,7 @@ class Architecture:
     latents: Latents | None = None
     swiglu: ClampedSwiglu | None = None  # the experts' activation, in place of `activation`
     layer_embedding_size: int = 0  # Gemma 4: each token has an embedding for each layer too
+    read_as: tuple[tuple[int, int], ...] = ()  # tokens, each with the one that is embedded for it
     gated: bool = True
     transposed: bool = False  # matrices are stored as [inputs, outputs]
     qkv_bias: bool = False

@@ -40,6 +40,9 @@ class Transformer:
         self._buffers: dict[tuple[str, int], Tensor] = {}
         size = max_logit_rows, arch.vocab_size
         self.logits = torch.empty(size, dtype=torch.float32, device=kernels.device)
+        self._read_as = torch.arange(arch.vocab_size, dtype=torch.int32, device=kernels.device)
+        for token, other in arch.read_as:
+            self._read_as[token] = other
 
     @property
     def cache_specs(self) -> list[CacheSpec]:
@@ -54,6 +57,9 @@ class Transformer:
         # Each norm also adds the branch before it to the residual.
         norms = [*(layer.mixer_norm for layer in parameters.layers), parameters.final_norm]
 
+        if self.arch.read_as:
+            given, tokens = tokens, step.buffer("tokens", 1, torch.int32)[:, 0]
+            kernels.call(partial(_look_up, tokens, self._read_as, given))
         parameters.embedding.forward(step, residual, tokens)
         if parameters.layer_embeddings is not None:
             layer_inputs = parameters.layer_embeddings.forward(step, tokens, residual)
@@ -99,3 +105,7 @@ class Transformer:
 
     def _step(self, rows: int) -> Step:
         return Step(self.kernels, self.group, self._buffers, self._max_rows, rows)
+
+
+def _look_up(out: Tensor, table: Tensor, indices: Tensor) -> None:
+    torch.index_select(table, 0, indices, out=out)

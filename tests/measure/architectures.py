@@ -26,7 +26,9 @@ async def main(*chosen):
     for model_type in chosen or causal_types():
         for implementation in ("transformers", "auto")[: 1 + (model_type in FAMILIES)]:
             with tempfile.TemporaryDirectory() as folder:
-                kind, detail = await judge(folder, model_type, model_impl=implementation)
+                kind, detail = await judge(
+                    folder, model_type, tolerance=1e-3, model_impl=implementation
+                )
             detail = detail.partition("through transformers: ")[2] or detail
             print(f"{model_type:26} {implementation:12} {kind:8} {detail}", flush=True)
             outcomes[kind, implementation].append(model_type)

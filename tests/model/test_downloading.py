@@ -38,6 +38,16 @@ def add(name, content):
     return lambda folder: (folder / name).write_text(json.dumps(content))
 
 
+def quantized_as(name, content):
+    def change(folder):
+        tensors = load_file(folder / SINGLE_FILE)
+        tensors["lm_head.qweight"] = tensors.pop("lm_head.weight")
+        save_file(tensors, folder / SINGLE_FILE)
+        add(name, content)(folder)
+
+    return change
+
+
 def remove(name):
     return lambda folder: (folder / name).unlink()
 
@@ -60,11 +70,13 @@ def download():
 
 FILES = {
     "quant_method 'bitsandbytes'": quantization(quant_method="bitsandbytes"),
-    "'w4a8_awq' of hf_quant_config.json": add(
+    "'w4a8_awq' of hf_quant_config.json": quantized_as(
         "hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}
     ),
-    "bits 3 of quantize_config.json": add("quantize_config.json", {"bits": 3}),
-    "'gemv' of quant_config.json": add("quant_config.json", {"w_bit": 4, "version": "GEMV"}),
+    "bits 3 of quantize_config.json": quantized_as("quantize_config.json", {"bits": 3}),
+    "'gemv' of quant_config.json": quantized_as(
+        "quant_config.json", {"w_bit": 4, "version": "GEMV"}
+    ),
     "cannot read the tokenizer": write("tokenizer.json", lambda content: content[:-9]),
     "in the generation config": add("generation_config.json", {"top_p": 7}),
     f"{NAME} has no config.json": remove("config.json"),
@@ -188,3 +200,9 @@ def test_every_command_logs_a_download_unless_told_not_to(level, shown, hub, cap
     start_logging(level)
     download()
     assert ("of weights for" in caplog.text) == shown
+
+
+async def test_a_quantization_file_that_was_left_beside_floats_is_ignored(hub):
+    add("quantize_config.json", {"bits": 3})(hub.folder)
+    async with triolet.open_engine(NAME) as engine:
+        assert (await engine.complete("a", triolet.Sampling(max_tokens=1))).token_ids

@@ -10,7 +10,7 @@ import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 import triolet
-from tests.support.oracle import assert_matches_reference, random_prompts
+from tests.support.oracle import TOLERANCE, assert_matches_reference, random_prompts
 from tests.support.tokenizer import EOS, VOCAB_SIZE, byte_tokenizer
 from triolet.model.networks.choice import choose_implementation
 from triolet.model.options import ModelOptions
@@ -32,6 +32,8 @@ def _each(value, names):
 SIZES = {
     **_each(VOCAB_SIZE, "vocab_size vocab_size_per_layer_input decoder_vocab_size"),
     **_each(64, "hidden_size n_embd d_model embedding_size word_embed_proj_dim emb_dim"),
+    **_each(64, "hidden_size_global"),
+    **_each(32, "base_channels codebook_size"),
     **_each(96, "intermediate_size ffn_dim n_inner dff decoder_ffn_dim encoder_ffn_dim"),
     **_each(96, "ffn_hidden_size intermediate_size_mlp dense_intermediate_size"),
     **_each(96, "prefix_dense_intermediate_size"),
@@ -101,8 +103,9 @@ SETTINGS = {
     "mllama_text_model": {"cross_attention_layers": [2]},
     "modernbert-decoder": {"local_attention": 2 * WINDOW, "cls_token_id": 1, "sep_token_id": 2},
 }
-# These take more than token ids, or need packages that Triolet does not.
+# These take more than token ids, need packages that Triolet does not, or have sizes for each layer.
 NO_TINY_FORM = {
+    "dots3_note",
     "gemma3n",
     "gemma4_assistant",
     "gemma4_unified_assistant",
@@ -174,8 +177,10 @@ def save_architecture(folder, config):
     return kind.from_pretrained(folder, dtype=torch.float32, **eager).eval()
 
 
-async def judge(folder, model_type, settings=None, **options):
-    options = {"model_impl": "transformers", "max_num_batched_tokens": 24} | options
+async def judge(folder, model_type, settings=None, tolerance=TOLERANCE, **options):
+    # In 16 bits, rounded keys can tip a near tie between a random model's experts.
+    usual = {"model_impl": "transformers", "max_num_batched_tokens": 24, "dtype": "float32"}
+    options = usual | options
     try:
         config = tiny_config(model_type, **settings or {})
     except Exception as error:
@@ -193,7 +198,7 @@ async def judge(folder, model_type, settings=None, **options):
     prompts[1][8:8] = SPECIAL
     try:
         async with triolet.open_engine(folder, **options) as engine:
-            worst = await assert_matches_reference(engine, expected, prompts, max_tokens=4)
+            worst = await assert_matches_reference(engine, expected, prompts, 4, tolerance)
     except triolet.LoadError as error:
         return Verdict("refused", str(error))
     except Exception as error:

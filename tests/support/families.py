@@ -173,7 +173,8 @@ WRAPPERS = {  # the model's type, its text config, its vision config, and its ow
         "gemma4",
         FAMILIES["gemma4"][1] | {"pad_token_id": 0},
         _VISION | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},
-        {},
+        # The test prompts hold these, and a mark with no image is read as padding.
+        {"image_token_id": 194, "audio_token_id": 66, "video_token_id": 130},
     ),
     "qwen3_vl": ("qwen3_vl", _QWEN_VL, _QWEN_VISION, {"tie_word_embeddings": True}),
     "qwen3_vl_moe": ("qwen3_vl_moe", _QWEN_VL | FAMILIES["qwen3_moe"][1], _QWEN_VISION, {}),

@@ -37,7 +37,10 @@ class Handler(BaseHTTPRequestHandler):
         else:
             siblings = [{"rfilename": file.name} for file in files]
             content = json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
-        self.send_response(200)
+        if part := self.headers.get("Range"):
+            first, last = map(int, part.removeprefix("bytes=").split("-"))
+            content, name = content[first : last + 1], f"part of {name} only"
+        self.send_response(206 if part else 200)
         self.send_header("Content-Length", str(len(content)))
         self.send_header("ETag", hashlib.sha256(content).hexdigest())
         self.send_header("X-Repo-Commit", COMMIT)

@@ -65,7 +65,12 @@ def gemma4_text(config: Any) -> Architecture:
 
 def gemma4(config: Any) -> Architecture:
     towers = "vision_tower", "audio_tower", "embed_vision", "embed_audio"
-    return in_wrapper(gemma4_text(config.text_config), config.tie_word_embeddings, *towers)
+    arch = in_wrapper(gemma4_text(config.text_config), config.tie_word_embeddings, *towers)
+    marks = config.image_token_id, config.audio_token_id, config.video_token_id
+    padding, vocabulary = config.text_config.pad_token_id, range(arch.vocab_size)
+    if padding is None or padding not in vocabulary:
+        return arch
+    return evolve(arch, read_as=tuple((m, padding) for m in marks if m and m in vocabulary))
 
 
 def _layer(config: Any, index: int, window: int | None) -> LayerConfig:

@@ -23,7 +23,7 @@ class _Definition:
     name: str = ""
     tools: list[Any] | None = None
     defer_loading: bool = False
-    execution: str = "server"
+    execution: Any = "server"  # a hosted tool may mean anything by it
 
 
 @attrs.frozen(kw_only=True)
@@ -75,7 +75,7 @@ def read_tools(tools: list[Any], param: str, namespace: str = "") -> Iterator[To
         elif tool.type == "function":
             details = {key: given.get(key) for key in ("description", "parameters", "strict")}
             yield Tool(Callee(tool.type, tool.name, namespace), details, tool.defer_loading)
-        elif tool.type == "custom":
+        elif tool.type == "custom" and tool.name:  # without one, no call could name it
             details = _custom(read(_Custom, given, where), where)
             yield Tool(Callee(tool.type, tool.name, namespace), details, tool.defer_loading)
         elif tool.type == SEARCH and tool.execution == "client":

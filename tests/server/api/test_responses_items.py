@@ -53,6 +53,12 @@ async def test_a_custom_tool_is_offered_called_and_replayed():
         assert json.dumps({"input": PATCH}, ensure_ascii=False) in prompt
 
 
+async def test_tools_that_no_call_could_name_are_left_out():
+    async with open_scripted() as model:
+        tools = [{"type": "custom"}, {"type": "mcp", "execution": {"mode": "remote"}}]
+        assert await model.prompt_for(say(), tools=tools) == await model.prompt_for(say())
+
+
 async def test_a_chosen_custom_tool_is_held_to_its_regex():
     tool = CUSTOM | {"format": {"type": "grammar", "syntax": "regex", "definition": "a{3}|b{3}"}}
     async with open_scripted() as model:
