@@ -43,6 +43,7 @@ class CpuKernels:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        self.linger = pool.linger
         self._arena = Arena()
         self._arranged = allocate(1)
         self._captured: list[Operation | Callable[[], None]] | None = None

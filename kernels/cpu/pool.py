@@ -28,12 +28,13 @@ from triolet.kernels.cpu.native import atomic_add, atomic_load, atomic_store, po
 OPERATION_WORDS = 32
 
 # The shared state, in int64. Words that different threads write are two cache lines apart.
-THREADS, SCRATCH, SCRATCH_BYTES, WAKE_WRITER, CLOSED = range(5)
+THREADS, SCRATCH, SCRATCH_BYTES, WAKE_WRITER, CLOSED, LINGERS = range(6)
 EPOCH, CURRENT = 16, 17  # CURRENT is the open operation's address, or 0
-UNFINISHED = 32
+UNFINISHED, SLEEPERS = 32, 33
 RANGES, RANGE_STRIDE = 48, 16  # for each thread: end << 32 | next
 
 SPINS, YIELDS = 200, 400  # before a waiting thread yields its core, and before it sleeps
+LINGERING_YIELDS = 2000  # a millisecond or two
 
 Argument = Tensor | np.ndarray[Any, Any] | int | float | None
 
@@ -132,12 +133,22 @@ def _work(state: Pointer, thread: int) -> None:
                 native.usleep(20)  # an idle core lets the system move the late thread onto it
 
 
+@inline
+def _linger(state: Pointer) -> None:
+    for _ in range(LINGERING_YIELDS):
+        if atomic_load(state, CURRENT) != 0 or atomic_load(state, LINGERS) == 0:
+            return
+        native.sched_yield()
+
+
 def _lead() -> Task:
     def task(state: Pointer, program: int, _: int) -> None:
         _open_next(state, pointer(program, np.int64), 0)
         if atomic_load(state, CURRENT) != 0:
             # One byte wakes one worker; which bytes does not matter.
-            native.write(state[WAKE_WRITER], native.address_of(state, 0), state[THREADS] - 1)
+            sleepers = atomic_add(state, SLEEPERS, 0)  # unlike a load, it cannot pass a store
+            if sleepers:
+                native.write(state[WAKE_WRITER], native.address_of(state, 0), sleepers)
             _work(state, 0)
 
     return task
@@ -148,7 +159,12 @@ def _follow() -> Task:
         inbox = native.address_of(state, RANGES + thread * RANGE_STRIDE + 1)
         while not atomic_load(state, CLOSED):
             _work(state, thread)
-            native.read(wake_reader, inbox, 1)
+            _linger(state)
+            # Counted before it looks, so that the leader sees either it asleep or it the work.
+            atomic_add(state, SLEEPERS, 1)
+            if atomic_load(state, CURRENT) == 0:
+                native.read(wake_reader, inbox, 1)
+            atomic_add(state, SLEEPERS, -1)
 
     return task
 
@@ -188,6 +204,10 @@ class Pool:
             self._state[SCRATCH] = self._scratch.data_ptr()
             self._state[SCRATCH_BYTES] = self._scratch_bytes
         self._lead(self._address, program.address, 0)
+
+    def linger(self, lingers: bool) -> None:
+        """For a run of short programs, each of which could be over before a sleeper had woken."""
+        self._state[LINGERS] = lingers
 
     def close(self) -> None:
         # Told outright: a forked child may hold the pipe open, and then closing it wakes nobody.

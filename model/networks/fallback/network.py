@@ -140,8 +140,10 @@ class ModuleNetwork:
         """
         threads = torch.get_num_threads()
         self._body.forward = forward
+        kernels: Any = self.kernels
         if self._shares_cores:
             _set_own_threads(1)
+            kernels.linger(True)
         try:
             with torch.inference_mode():
                 yield
@@ -149,6 +151,7 @@ class ModuleNetwork:
             del self._body.forward
             if self._shares_cores:
                 _set_own_threads(threads)
+                kernels.linger(False)
 
 
 _set_own_threads = getattr(ctypes.CDLL(None), "omp_set_num_threads", lambda count: None)
