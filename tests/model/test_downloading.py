@@ -103,7 +103,7 @@ async def test_a_refusal_comes_before_the_weights(cause, hub):
 
 
 async def test_a_quantized_model_is_not_downloaded_to_be_quantized(hub):
-    add("quantize_config.json", {"bits": 4})(hub.folder)
+    quantized_as("quantize_config.json", {"bits": 4})(hub.folder)
     assert "the weights are gptq" in await refusal(NAME, quantization="int8")
     assert not hub.fetched_weights
 
