@@ -16,7 +16,7 @@ from torch import Tensor
 
 BLOCK_SIZE = 16
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid"]
+Activation = Literal["silu", "gelu_tanh", "sigmoid", "gelu", "relu", "tanh"]
 
 KV_CODES = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 """The types of a quantized KV cache, each with its largest code. Each token's key and value in each
@@ -161,6 +161,9 @@ class BatchLayout:
     # wholly before the window of a sequence's first row may be another's, and hold NaN.
     windowed: "BatchLayout | None" = None
     states: StateSlots | None = None
+    # [rows]: attention looks ahead too, to the positions before this one, and at most as far as a
+    # window reaches back. It never falls within a sequence. Not for latent attention.
+    ends: Tensor | None = None
 
     def of(self, attention: Attention) -> "BatchLayout":
         """The layout whose tables index that layer's cache."""
@@ -357,7 +360,17 @@ class Kernels(Protocol[MatrixT, CacheT]):
     def attend(
         self, out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: CacheT
     ) -> None:
-        """Causal attention of qkv's queries over the cache, which holds this step's rows too."""
+        """Attention of qkv's queries over the cache, which holds this step's rows too.
+
+        It is causal, unless the layout has `ends`.
+        """
+
+    def pool(self, out: Tensor, x: Tensor, weights: Tensor, starts: Tensor, largest: bool) -> None:
+        """out[s] = the sum of x[r] * weights[r] over the rows from starts[s] up to starts[s + 1].
+
+        With `largest`, it is each column's maximum. Rows whose float32 weight is 0 are left out,
+        and no rows give zeros. `out` may be some columns of a wider tensor.
+        """
 
     def convolve(
         self, out: Tensor, x: Tensor, taps: Tensor, layout: BatchLayout, states: Tensor

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from itertools import pairwise
 
 import attrs
 import torch
@@ -58,6 +59,9 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
     "gelu_tanh": partial(functional.gelu, approximate="tanh"),
     "sigmoid": torch.sigmoid,
+    "gelu": functional.gelu,
+    "relu": torch.relu,
+    "tanh": torch.tanh,
 }
 
 
@@ -163,6 +167,12 @@ class PlainKernels:
     attend = staticmethod(plain_attention.attend)
     convolve = staticmethod(plain_recurrence.convolve)
     delta_rule = staticmethod(plain_recurrence.delta_rule)
+
+    def pool(self, out: Tensor, x: Tensor, weights: Tensor, starts: Tensor, largest: bool) -> None:
+        for pooled, (start, end) in zip(out, pairwise(starts.tolist()), strict=True):
+            kept = weights[start:end].nonzero()[:, 0] + start
+            rows = x[kept].float()
+            pooled.copy_(rows.amax(dim=0) if largest and len(kept) else weights[kept] @ rows)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         logits.div_(cap).tanh_().mul_(cap)

@@ -68,11 +68,12 @@ def attend(
     queries = qkv[:, : attention.heads * attention.head_size]
     queries = queries.unflatten(1, (attention.kv_heads, -1, attention.head_size))
     tables, counts = layout.table_starts.unique_consecutive(return_counts=True)
-    first = 0
+    first, ends = 0, layout.positions + 1 if layout.ends is None else layout.ends
     for table, count in zip(tables.tolist(), counts.tolist(), strict=True):
         origin = int(layout.positions[first])
-        window = attention.window or origin + count
-        seen = torch.arange(max(0, origin + 1 - window), origin + count, device=qkv.device)
+        window = attention.window or max(origin + count, int(ends[first + count - 1]))
+        end = min(int(ends[first + count - 1]), origin + count - 1 + window)
+        seen = torch.arange(max(0, origin + 1 - window), end, device=qkv.device)
         slots = layout.tables[table + seen // BLOCK_SIZE] * BLOCK_SIZE + seen % BLOCK_SIZE
         keys = _read(cache.keys, cache.key_scales, slots)
         values = _read(cache.values, cache.value_scales, slots)
@@ -82,7 +83,8 @@ def attend(
             if (cap := attention.soft_cap) is not None:
                 scores = cap * (scores / cap).tanh()
             age = layout.positions[rows, None] - seen
-            scores = scores.masked_fill((age < 0) | (age >= window), -torch.inf)
+            is_hidden = (seen >= ends[rows, None]) | (age.abs() >= window)
+            scores = scores.masked_fill(is_hidden, -torch.inf)
             if attention.sinks is not None:
                 sinks = attention.sinks.view(attention.kv_heads, -1, 1, 1)
                 scores = torch.cat([scores, sinks.expand(*scores.shape[:3], 1)], dim=3)

@@ -59,7 +59,8 @@ def attend(
     out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: Cache
 ) -> Operation:
     floats = TALLEST * (LANES + PANEL + cache.depth + layout.max_length + 2 * PANEL)
-    arguments, tasks = common(out, qkv, attention, layout, cache), attention.kv_heads * len(qkv)
+    arguments = (*common(out, qkv, attention, layout, cache), layout.ends)
+    tasks = attention.kv_heads * len(qkv)
     return Operation(compiled(_attend, cache.form), tasks, arguments, 4 * floats)
 
 
@@ -114,13 +115,13 @@ def rescale(
 
 @inline
 def softmax(
-    args: Pointer, scores: Pointer, stride: int, blocks: int, high: int, head: int
+    args: Pointer, scores: Pointer, stride: int, blocks: int, position: int, high: int, head: int
 ) -> float:
-    """Turn one query's scores into shares, zero outside its window, which ends before `high`.
+    """Turn one query's scores into shares, zero before its window and from `high` on.
 
     Returns their sum, with the sink's.
     """
-    low, cap = max(0, high - args[WINDOW]), as_float(args[SOFT_CAP])
+    low, cap = max(0, position + 1 - args[WINDOW]), as_float(args[SOFT_CAP])
     # A position always falls in the same lane, so the order of the sum is fixed by position.
     first, last = low // LANES, (high - 1) // LANES
     if cap:
@@ -148,6 +149,15 @@ def softmax(
     return simd.total(sums)  # type: ignore[no-any-return]
 
 
+@inline
+def _reach(args: Pointer, row: int) -> int:
+    """How many positions a row sees from its own on. `attend` has the ends after `COMMON`."""
+    if not args[COMMON]:
+        return 1
+    ahead = pointer(args[COMMON], np.int32)[row] - pointer(args[POSITIONS], np.int32)[row]
+    return min(ahead, args[WINDOW])  # type: ignore[no-any-return]
+
+
 def _attend(form: int) -> Task:
     size, is_scaled, gain = ELEMENT_BYTES[form], form in LARGEST_CODES, gain_of(form)
 
@@ -160,7 +170,8 @@ def _attend(form: int) -> Task:
         if is_scaled:  # a small share times a scale can be denormal
             mode = flush_denormals(0)
         table, position = table_from(args, row)
-        blocks = (position + run + BLOCK_SIZE - 1) // BLOCK_SIZE
+        length = position + run - 1 + _reach(args, row + run - 1)
+        blocks = (length + BLOCK_SIZE - 1) // BLOCK_SIZE
         keys, block_bytes = args[KEYS] + kv_head * args[HEAD_BYTES], args[BLOCK_BYTES]
         sums = pointer(scratch, np.float32)
         mixed = shifted(sums, TALLEST * LANES)
@@ -188,15 +199,16 @@ def _attend(form: int) -> Task:
             if is_scaled:
                 rescale(args, scores, height, blocks, keys + KEY_SCALES, table, gain)
             for query in range(height):
-                end, own = position + (first + query) // group + 1, shifted(scores, query * LANES)
+                later, own = (first + query) // group, shifted(scores, query * LANES)
                 head = kv_head * group + (first + query) % group
-                sums[query] = softmax(args, own, height * LANES, blocks, end, head)
+                at, reach = position + later, _reach(args, row + later)
+                sums[query] = softmax(args, own, height * LANES, blocks, at, at + reach, head)
             if is_scaled:
                 rescale(args, scores, height, blocks, keys + VALUE_SCALES, table, gain)
             for lane in range(0, head_size, PANEL):
                 values = keys + (depth + lane) * BLOCK_SIZE * size
                 into, shares = address_of(mixed, 0), address_of(scores, 0)
-                value_tile(form, into, shares, height, position + run, values, block_bytes, table)
+                value_tile(form, into, shares, height, length, values, block_bytes, table)
                 for query in range(height):
                     head = kv_head * group + (first + query) % group
                     place = (row + (first + query) // group) * args[HEADS] + head

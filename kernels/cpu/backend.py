@@ -17,6 +17,7 @@ from triolet.kernels.cpu.latent_attention import attend_latents
 from triolet.kernels.cpu.memory import Arena, allocate
 from triolet.kernels.cpu.packing import Panels, pack
 from triolet.kernels.cpu.pool import Operation, Pool, Program
+from triolet.kernels.cpu.pooling import pool_rows
 from triolet.kernels.cpu.recurrence import convolve
 from triolet.kernels.cpu.routing import combine, route
 from triolet.kernels.interface import (
@@ -151,6 +152,9 @@ class CpuKernels:
         states: Tensor,
     ) -> None:
         self._launch(delta_rule(out, qkv, gates, rule, layout, states))
+
+    def pool(self, out: Tensor, x: Tensor, weights: Tensor, starts: Tensor, largest: bool) -> None:
+        self._launch(pool_rows(out, x, weights, starts, largest))
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         self._launch(rowwise.soft_cap(logits, cap))

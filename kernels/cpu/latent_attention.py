@@ -123,7 +123,7 @@ def _attend_latents(form: int) -> Task:
             for query in range(first, first + height):
                 own, end = shifted(shares, (query - first) * LANES), position + query // heads + 1
                 head = first_head + query % heads
-                sums[query] = softmax(args, own, height * LANES, blocks, end, head)
+                sums[query] = softmax(args, own, height * LANES, blocks, end - 1, end, head)
             if is_scaled:
                 rescale(args, shares, height, blocks, keys + KEY_SCALES, table, gain)
 

@@ -13,8 +13,15 @@ from triolet.kernels.cpu.simd import LANES, load_before, store_before
 from triolet.kernels.interface import Activation, ClampedSwiglu, Norm
 
 GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
-SILU, GELU_TANH, SIGMOID = range(3)
-ACTIVATIONS: dict[Activation, int] = {"silu": SILU, "gelu_tanh": GELU_TANH, "sigmoid": SIGMOID}
+SILU, GELU_TANH, SIGMOID, GELU, RELU, TANH = range(6)
+ACTIVATIONS: dict[Activation, int] = {
+    "silu": SILU,
+    "gelu_tanh": GELU_TANH,
+    "sigmoid": SIGMOID,
+    "gelu": GELU,
+    "relu": RELU,
+    "tanh": TANH,
+}
 
 
 @inline
@@ -88,6 +95,23 @@ def gate(out: Tensor, x: Tensor | None, gates: Tensor, activation: Activation) -
     return Operation(compiled(_activate), rows, arguments)
 
 
+@inline
+def _activated(value: simd.Vector, activation: int) -> simd.Vector:
+    if activation == GELU:
+        return value * simd.normal_cdf(value)
+    if activation == RELU:
+        return simd.larger(0.0, value)
+    if activation == TANH:
+        return simd.soft_capped(value, 1.0)
+    # The rest are something * sigmoid(something), since 1 + tanh(u) = 2 sigmoid(2u).
+    inner = value
+    if activation == GELU_TANH:
+        inner = simd.fma(value * value, 0.044715, 1.0) * value * GELU_SLOPE
+    elif activation == SIGMOID:
+        value = simd.splat(1.0)
+    return value / (simd.exp(0.0 - inner) + 1.0)
+
+
 def _activate() -> Task:
     OUT, OUT_STRIDE, X, X_STRIDE, GATES, GATES_STRIDE, WIDTH, IS_SHARED, ACTIVATION = range(9)
 
@@ -102,13 +126,8 @@ def _activate() -> Task:
         gates = row_of(args[GATES], row, args[GATES_STRIDE])
         shared = simd.splat(gates[0])
         for start in range(0, width, LANES):
-            inner = value = shared if is_shared else load_before(gates, start, width, 0.0)
-            # Each is something * sigmoid(something), since 1 + tanh(u) = 2 sigmoid(2u).
-            if activation == GELU_TANH:
-                inner = simd.fma(value * value, 0.044715, 1.0) * value * GELU_SLOPE
-            elif activation == SIGMOID:
-                value = simd.splat(1.0)
-            value /= simd.exp(0.0 - inner) + 1.0
+            value = shared if is_shared else load_before(gates, start, width, 0.0)
+            value = _activated(value, activation)
             if has_x:
                 value *= load_before(x, start, width, 0.0)
             store_before(out, start, width, value)

@@ -246,3 +246,14 @@ def sigmoid(x: Vector) -> Vector:
 def soft_capped(x: Vector, cap: float) -> Vector:
     """cap * tanh(x / cap)"""
     return cap - (splat(cap) * 2.0) / (exp(x * 2.0 / cap) + 1.0)
+
+
+@inline
+def normal_cdf(x: Vector) -> Vector:
+    """Within 3e-7, by formula 26.2.17 of Abramowitz and Stegun's handbook."""
+    t = 1.0 / fma(absolute(x), 0.2316419, 1.0)
+    series = fma(fma(t, 1.330274429, -1.821255978), t, 1.781477937)
+    series = fma(fma(series, t, -0.356563782), t, 0.319381530)
+    # Past 11 the tail is nothing beside x, and its products would be slow denormals.
+    tail = series * t * exp(larger(-60.0, fma(x * x, -0.5, -0.9189385332046727)))
+    return if_less(x, 0.0, tail, 1.0 - tail)

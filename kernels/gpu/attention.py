@@ -100,6 +100,7 @@ class PagedAttention:
         _attend[groups, programs](
             *shared,
             *(qkv, *tensors_of(cache), layout.table_starts, layout.tables, attention.sinks),
+            layout.ends,
             float(attention.scale),
             **constants,
             QKV_WIDTH=qkv.stride(0),
@@ -143,6 +144,7 @@ def _attend(
     table_starts: tl.tensor,
     tables: tl.tensor,
     sinks: tl.tensor,
+    ends: tl.tensor,
     scale: tl.tensor,
     HEADS: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
@@ -184,7 +186,12 @@ def _attend(
             origin, table = tl.load(positions + first), tables + tl.load(table_starts + first)
 
             oldest = tl.maximum(origin + 1 - WINDOW, 0) if WINDOW else origin * 0
-            lowest, highest = oldest // TILE_N, (origin + count + TILE_N - 1) // TILE_N
+            length = origin + count
+            if ends is not None:
+                length = tl.load(ends + first + count - 1)
+                if WINDOW:
+                    length = tl.minimum(length, origin + count - 1 + WINDOW)
+            lowest, highest = oldest // TILE_N, (length + TILE_N - 1) // TILE_N
             turns = (highest - lowest + splits - 1) // splits
             lowest += split * turns
             highest = tl.minimum(highest, lowest + turns)
@@ -194,6 +201,12 @@ def _attend(
             is_line = line // GROUP < count
             where = is_line[:, None] & (depth < VALUE_SIZE)
             source = (qkv + row.to(tl.int64) * QKV_WIDTH + head * HEAD_SIZE)[:, None]
+            own = origin + line // GROUP
+            last = own
+            if ends is not None:
+                last = tl.load(ends + row, is_line, 1) - 1
+                if WINDOW:
+                    last = tl.minimum(last, own + WINDOW - 1)
             fronts = None
             if FRONT:
                 front = tl.arange(0, FRONT_DEPTH)[None, :]
@@ -204,9 +217,9 @@ def _attend(
                 peak = tl.where(split == 0, tl.maximum(tl.load(sinks + head) * LOG2_E, peak), peak)
                 total += (split == 0).to(tl.float32)
             mean, log = over_keys(
-                tl.load(source + FRONT + depth, where, 0.0), fronts, origin + line // GROUP,
+                tl.load(source + FRONT + depth, where, 0.0), fronts, own, last,
                 peak, total, keys, values, key_scales, value_scales, kv_head, table,
-                lowest, highest, oldest, tl.minimum(origin + count, highest * TILE_N), scale,
+                lowest, highest, oldest, tl.minimum(length, highest * TILE_N), scale,
                 KV_HEADS, HEAD_SIZE, VALUE_SIZE, LATENT, FORM, WINDOW, SOFT_CAP, TILE_N,
             )  # fmt: skip
             if splits == 1:

@@ -16,6 +16,7 @@ def over_keys(
     queries: tl.tensor,
     fronts: tl.tensor,  # of latent queries, apart from the rest, since 576 is no power of two
     own: tl.tensor,  # each line's position
+    last: tl.tensor,  # and the last one that it sees
     peak: tl.tensor,  # the largest score so far
     total: tl.tensor,  # the weight so far, with the peak as 1
     keys: tl.tensor,
@@ -72,7 +73,7 @@ def over_keys(
             scores = (2 * tl.sigmoid(scores * (2 * scale / SOFT_CAP)) - 1) * (SOFT_CAP * LOG2_E)
         else:
             scores *= scale * LOG2_E
-        visible = seen[None, :] <= own[:, None]
+        visible = seen[None, :] <= last[:, None]
         if WINDOW:
             visible &= seen[None, :] > own[:, None] - WINDOW
         scores = tl.where(visible, scores, float("-inf"))

@@ -15,6 +15,7 @@ from triolet.kernels.gpu.convolution import convolve
 from triolet.kernels.gpu.matmul import matmul
 from triolet.kernels.gpu.matmul_tiles import MOST_FUSED_ROWS, default_tile
 from triolet.kernels.gpu.packing import DeviceMatrix, pack
+from triolet.kernels.gpu.pooling import pool_rows
 from triolet.kernels.gpu.routing import combine, route
 from triolet.kernels.gpu.workspace import Workspace
 from triolet.kernels.interface import (
@@ -158,6 +159,9 @@ class TritonKernels:
     ) -> None:
         tile = delta_rule.default_tile(self.card, qkv.itemsize, self._deterministic)
         delta_rule.delta_rule(out, qkv, gates, rule, layout, states, tile, self.workspace)
+
+    def pool(self, out: Tensor, x: Tensor, weights: Tensor, starts: Tensor, largest: bool) -> None:
+        pool_rows(out, x, weights, starts, largest)
 
     def soft_cap(self, logits: Tensor, cap: float) -> None:
         rowwise.soft_cap(logits, cap)

@@ -17,6 +17,12 @@ def sigmoid(x: tl.tensor) -> tl.tensor:
 def _activated(value: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
     if KIND == "sigmoid":
         value = sigmoid(value)
+    elif KIND == "gelu":
+        value *= 0.5 + 0.5 * tl.erf(value * 0.7071067811865476)
+    elif KIND == "relu":
+        value = tl.where(value < 0, 0.0, value)
+    elif KIND == "tanh":
+        value = 2 * sigmoid(2 * value) - 1
     else:
         # Both are x * sigmoid(something), since 1 + tanh(u) = 2 sigmoid(2u).
         inner = value

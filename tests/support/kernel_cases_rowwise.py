@@ -6,7 +6,7 @@ import torch
 from tests.support.kernel_cases import agree, indices, poisoned
 from triolet.kernels.interface import ClampedSwiglu, Routing, RoutingRule
 
-ACTIVATIONS = ["silu", "gelu_tanh", "sigmoid"]
+ACTIVATIONS = ["silu", "gelu_tanh", "sigmoid", "gelu", "relu", "tanh"]
 ROUTING_RULES = ["softmax-scales", "sigmoid", "bias", "groups", "groups-without-bias"]
 
 

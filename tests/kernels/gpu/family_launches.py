@@ -36,6 +36,11 @@ ATTENTIONS = {
     "DeepSeek-V3": LATENT,
     "DeepSeek-V3, one of 8 ranks": attrs.evolve(LATENT, heads=16),
 }
+ENCODERS = {
+    "MiniLM": Attention(heads=12, kv_heads=12, head_size=32, scale=0.1),
+    "BERT": Attention(heads=12, kv_heads=12, head_size=64, scale=0.1),
+    "ModernBERT": _attention(12, 12, 64, 64, window=65),
+}
 # Experts, and how many a row gets: DeepSeek-V3, Kimi K2, GLM-4.5, Qwen3-Next and Gemma 4.
 ROUTERS = [
     (256, 8, {"scoring": "sigmoid", "bias": empty(256), "groups": 8, "chosen_groups": 4}),
@@ -95,6 +100,15 @@ def run_delta_net(kernels, layout, rows=ROWS, key_heads=16, heads=32, size=128):
     kernels.delta_rule(out, qkv, projected[:, -2 * heads :], rule, layout, states[1])
 
 
+def run_encoder(kernels, attention, rows=ROWS):
+    layout = layout_for(rows)
+    run_layer(kernels, attention, attrs.evolve(layout, ends=layout.positions), rows)
+    x = empty(rows, attention.heads * attention.head_size, dtype=kernels.dtype)
+    kernels.activate(x, x, "gelu")
+    for largest in (False, True):
+        kernels.pool(x[:256], x, empty(rows), layout.span_starts, largest)
+
+
 def run_sample(capability, dtype):
     """Every such kernel once: the deepest attention, over codes."""
     kernels = kernels_for(capability, dtype)
@@ -102,6 +116,7 @@ def run_sample(capability, dtype):
     run_router(kernels, *ROUTERS[0])
     run_delta_net(kernels, layout_for(ROWS))
     run_tables(kernels, "mxfp4", [1], experts=32)
+    run_encoder(kernels, ENCODERS["ModernBERT"])
     run_layer(kernels, LATENT, layout_for(256, decoding=True), 256, FP8)
 
 
@@ -113,6 +128,9 @@ def run_all(capability, dtype):
         for kv_dtype in (dtype, torch.int8, FP8):
             run_layer(free, attention, layout, ROWS, kv_dtype)
         run_layer(fixed, attention, layout, ROWS)
+    for attention in ENCODERS.values():
+        run_encoder(free, attention)
+        run_encoder(fixed, attention)
     for form in TABLES:
         run_tables(free, form, [1, 64, 512, 2048])
         run_tables(free, form, [1, 2048], experts=32)
