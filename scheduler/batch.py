@@ -31,6 +31,10 @@ class Job:
     cache_salt: str = ""
     score_prompt: bool = False
     digests: tuple[bytes, ...] = ()  # of the prompt's first blocks, so that no step hashes them
+    # Its output is a vector, not tokens. `max_tokens` is then 0.
+    pooled: bool = False
+    token_types: bytes = b""  # one for each token, unless all are 0
+    unpooled: int = 0  # this many of the first tokens are read, but left out of the pooling
 
 
 class Span(NamedTuple):
@@ -61,6 +65,15 @@ class StateStep(NamedTuple):
     repeats: bool = False  # the source already includes the span's one row, whose draw was dropped
 
 
+class TextStep(NamedTuple):
+    """An encoder's work on one text. A pass goes over all the text's tokens before the next pass
+    begins, so the place of a token in a pass is `pass * length + position`."""
+
+    job: Job
+    slot: int | None = None  # where its state is kept between steps; None if it runs whole
+    places: range = range(0)  # with a slot: those that this step computes
+
+
 @attrs.frozen
 class Batch:
     """A step's spans, as columns. A snapshot: nothing that happens later changes it."""
@@ -74,6 +87,9 @@ class Batch:
     # Only for a model with such layers. A window's table means nothing before the window.
     window_blocks: tuple[tuple[int, ...], ...] = attrs.field(default=(), kw_only=True)
     states: tuple[StateStep, ...] = attrs.field(default=(), kw_only=True)
+    # Only for an encoder, in place of starts, tokens and blocks. Whole texts come first.
+    texts: tuple[TextStep, ...] = attrs.field(default=(), kw_only=True)
+    only_pooled: bool = attrs.field(default=False, kw_only=True)  # so no row needs a token drawn
     number: int = attrs.field(default=0, kw_only=True)
     # Sequences that left the queue for the first time.
     started: tuple[int, ...] = attrs.field(default=(), kw_only=True)
@@ -125,6 +141,8 @@ class Limits:
     window: int = 0  # the longest of the layers whose blocks come from the window pool
     num_window_blocks: int = 0
     num_states: int = 0  # slots for recurrent states and their snapshots
+    encoder_passes: int = 0  # over a text's tokens; 0 for a decoder
+    num_text_slots: int = 0  # for the texts that an encoder takes several steps over
 
 
 @attrs.frozen(kw_only=True)
@@ -143,7 +161,8 @@ class Statistics:
     generated_tokens: int
     draft_tokens: int
     accepted_draft_tokens: int
-    # All 0 unless the model has sliding-window layers, or recurrent ones.
+    # All 0 unless the model has sliding-window layers, or recurrent ones. An encoder's states are
+    # those of long texts that it is part of the way through.
     window_blocks_used: int = 0
     window_blocks_total: int = 0
     states_used: int = 0

@@ -41,7 +41,10 @@ class StepPlanner:
         if self._limits.max_draft_rows:
             self._add_drafts()
         spans = filter(None, map(self._spans.get, self._running))  # oldest first
-        batch = Batch.of(spans, number=self._number, started=started, cost=self._cost)
+        pooled = all(self._running[key].job.pooled for key in self._spans)
+        batch = Batch.of(
+            spans, number=self._number, started=started, cost=self._cost, only_pooled=pooled
+        )
         return self._cache.complete(batch, self._running)
 
     def _spend(self, rows: int, logit_rows: int, cost: float) -> None:

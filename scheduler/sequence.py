@@ -18,6 +18,7 @@ class SequenceGroup:
     running: dict[int, "Sequence"] = attrs.Factory(dict)  # oldest admission first
     queue: list[int] = attrs.Factory(list)  # a heap of ids that wait, or did until they left
     waiting: int = 0
+    served_at: int = 0  # for an encoder: the latest batch that had a text of it
 
 
 class Sequence:

@@ -38,7 +38,7 @@ class Turns:
         self._file(sequence.group)
 
     def start(self, sequence: Sequence) -> None:
-        """`sequence` is the one that `next_in_line` gave."""
+        """`sequence` is the head of its group."""
         group = sequence.group
         heapq.heappop(group.queue)
         group.waiting -= 1
@@ -54,7 +54,7 @@ class Turns:
             if not sequence.group.running:
                 self._running_groups -= Counter([sequence.group.priority])
         elif (sequence := self.waiting.pop(sequence_id, None)) is not None:
-            sequence.group.waiting -= 1  # `_head` drops its entry in the heap
+            sequence.group.waiting -= 1  # `head` drops its entry in the heap
         else:
             return None
         self._file(sequence.group)
@@ -62,8 +62,11 @@ class Turns:
 
     def next_in_line(self) -> Sequence | None:
         groups = [*itertools.islice(self._queue.values(), 1), *self._partly_running]
-        heads = map(self._head, groups)
+        heads = map(self.head, groups)
         return min(heads, key=lambda s: (self._rank(s.group, s), s.group.ticket), default=None)
+
+    def waiting_groups(self) -> list[SequenceGroup]:
+        return [*self._queue.values(), *self._partly_running]
 
     def victim(self, newcomer: Sequence | None = None) -> Sequence | None:
         """The running sequence with the weakest claim: of equals, the newest.
@@ -97,7 +100,8 @@ class Turns:
         share = max(count / limits.max_num_seqs, tokens / (limits.num_blocks * limits.block_size))
         return share > 0.5, group.priority, count
 
-    def _head(self, group: SequenceGroup) -> Sequence:
+    def head(self, group: SequenceGroup) -> Sequence:
+        """The first of its sequences that wait."""
         while group.queue[0] not in self.waiting:
             heapq.heappop(group.queue)
         return self.waiting[group.queue[0]]

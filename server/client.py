@@ -109,6 +109,10 @@ async def open_reply(
             yield reply
 
 
-async def first_model(base_url: str, api_key: str | None) -> str:
+async def first_model(base_url: str, api_key: str | None, task: str = "generate") -> str:
+    """The first that can do the task, if the server says which can."""
     async with open_reply(f"{base_url}/v1/models", api_key) as reply:
-        return str(json.loads(await reply.read())["data"][0]["id"])
+        cards = json.loads(await reply.read())["data"]
+        able = [card for card in cards if task in card.get("tasks", ())]
+        made_for_it = [card for card in able if card["tasks"][0] == task]
+        return str((made_for_it or able or cards)[0]["id"])

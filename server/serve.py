@@ -1,6 +1,6 @@
 """Serving an engine over HTTP, from the first connection to the last error event."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -9,7 +9,7 @@ import trio
 
 from triolet.server.api.app import App
 from triolet.server.api.options import ApiOptions
-from triolet.server.engine.engine import Engine, core_of
+from triolet.server.engine.engine import Engine
 from triolet.server.transport.host import host
 from triolet.server.transport.listener import Address, Listener, bind
 from triolet.server.transport.options import HostOptions
@@ -20,19 +20,19 @@ Trigger = Callable[[], Awaitable[object]]
 
 
 async def serve(
-    engine: Engine,
+    engine: Engine | Sequence[Engine],
     *,
     shutdown_trigger: Trigger = trio.sleep_forever,
     task_status: trio.TaskStatus[Address] = trio.TASK_STATUS_IGNORED,
     **options: Any,
 ) -> None:
-    """Serve the HTTP API. The other keywords are the serving flags of `triolet serve`.
+    """Serve one engine or several. The other keywords are the serving flags of `triolet serve`.
 
     `nursery.start` returns the bound address, which has `url`, `host`, `port` and `uds`. Once
     `shutdown_trigger` returns, new work is refused and requests in progress get `shutdown_timeout`
     seconds. Those that remain then, or when this is cancelled, end with an error event.
 
-    Raises `OSError` if the address cannot be used, and `EngineError` if the engine ends first.
+    Raises `OSError` if the address cannot be used, and `EngineError` if an engine ends first.
     """
     names = attrs.fields_dict(HostOptions).keys() & options.keys()
     hosting = HostOptions(**{name: options.pop(name) for name in names})
@@ -53,7 +53,7 @@ def reserve(hosting: HostOptions) -> AbstractContextManager[Listener]:
 
 async def serve_on(
     listener: Listener,
-    engine: Engine,
+    engine: Engine | Sequence[Engine],
     hosting: HostOptions,
     api: ApiOptions,
     shutdown_trigger: Trigger,
@@ -62,7 +62,8 @@ async def serve_on(
 ) -> None:
     """`serve`, on an address that was reserved before the model was loaded."""
     app = App(engine, api)
-    core = core_of(engine)
+    cores = app.server_state.models.cores
+    endings = [core.ended.wait for core in cores]
     stop = trio.Event()
 
     async def run_host(task_status: trio.TaskStatus[Address]) -> None:
@@ -84,19 +85,20 @@ async def serve_on(
             address = await nursery.start(run_host)
         try:
             task_status.started(address)
-            await _first_of(shutdown_trigger, core.ended.wait)
+            await _first_of(shutdown_trigger, *endings)
             app.server_state.drain()
             with trio.move_on_after(hosting.shutdown_timeout):
-                await _first_of(app.server_state.wait_until_idle, core.ended.wait)
-            if core.ended.is_set():
+                await _first_of(app.server_state.wait_until_idle, *endings)
+            if any(core.ended.is_set() for core in cores):
                 with trio.move_on_after(FAREWELL):  # requests report the engine's own error
                     await app.server_state.wait_until_idle()
         finally:
             app.server_state.drain()
             app.server_state.end_requests()
             stop.set()
-    if core.ended.is_set():
-        raise core.closed_error()
+    for core in cores:
+        if core.ended.is_set():
+            raise core.closed_error()
 
 
 async def _first_of(*waits: Trigger) -> None:

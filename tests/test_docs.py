@@ -10,6 +10,7 @@ from triolet.server.api.routes import ENDPOINTS
 from triolet.server.cli.serve import serve
 
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+API_PAGES = "api.md", "responses.md", "retrieval.md"
 
 
 def text_of(name):
@@ -35,8 +36,8 @@ def test_each_guarantee_names_a_test():
 
 
 def test_every_flag_and_field_is_documented():
-    flags = {parameter.opts[0] for parameter in serve.params} - {"model"}
+    flags = {parameter.opts[0] for parameter in serve.params} - {"models"}
     assert flags <= set(re.findall(r"`(--[-\w]+)`", text_of("serving.md")))
-    words = set(re.findall(r"`/?([\w/]+)", text_of("api.md") + text_of("responses.md")))
+    words = set(re.findall(r"`/?([\w/]+)", "".join(map(text_of, API_PAGES))))
     for endpoint in ENDPOINTS.values():
         assert {*attrs.fields_dict(endpoint.body_type), *endpoint.refused} <= words

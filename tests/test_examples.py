@@ -3,9 +3,12 @@ import json
 import pytest
 
 import triolet
-from examples import embedding, fan_out, http2_cancel, own_app, race
+from examples import embedding, fan_out, http2_cancel, own_app, race, retrieval
+from tests.support.checkpoints import REAL_MODEL
+from tests.support.encoders import EMBEDDER, RERANKER
 from tests.support.fake import FakeRunner, assert_idle, babble, open_fake_engine, script
 from tests.support.hosts import hosted
+from tests.support.processes import TRIOLET, open_child
 from tests.support.server import Server, open_fake_server, say
 from tests.support.tokenizer import EOS
 
@@ -56,3 +59,15 @@ async def test_cancelling_one_http2_stream(capsys):
         await server.settle()
         assert (await server.ended("completed"), await server.ended("disconnected")) == (2, 1)
     assert capsys.readouterr().out.count("finished") == 2
+
+
+@pytest.mark.real_model
+async def test_retrieval_on_one_server_of_three_models(capsys):
+    models = REAL_MODEL, EMBEDDER, RERANKER
+    async with open_child(*TRIOLET, "serve", *models, "--port", "0") as child:
+        await retrieval.main((await child.address()).url)
+        child.process.terminate()
+        assert await child.exit_status() == 0, child.output
+    source, answer = capsys.readouterr().out.split("\nAnswer: ")
+    assert source == f"Source: {retrieval.NOTES[1]}"
+    assert "shed" in answer

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from triolet.server.common.sampling import Sampling
     from triolet.server.engine.engine import Engine, open_engine
     from triolet.server.engine.generation import Generation
+    from triolet.server.engine.pooling import Ranked
     from triolet.server.serve import serve
     from triolet.server.text.chat import Chat
 
@@ -31,6 +32,7 @@ _MODULES = {
     "server.engine.engine": ["Engine", "open_engine"],
     "server.common.errors": ["EngineError", "GenerationError", "OverloadedError", "RequestError"],
     "server.engine.generation": ["Generation"],
+    "server.engine.pooling": ["Ranked"],
     "server.common.logprobs": ["Logprob"],
     "server.common.output": ["Chunk", "Reply", "ToolCall", "Usage"],
     "server.common.sampling": ["Sampling"],
@@ -47,6 +49,7 @@ __all__ = [
     "LoadError",
     "Logprob",
     "OverloadedError",
+    "Ranked",
     "Reply",
     "RequestError",
     "Sampling",

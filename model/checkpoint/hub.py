@@ -13,7 +13,7 @@ from triolet.model.checkpoint.download_progress import NoBar, in_bytes, show_pro
 from triolet.model.checkpoint.tensors import SINGLE_FILE, weight_files
 from triolet.model.errors import LoadError, one_line
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt"]
 # Of subfolders, only templates are wanted: additional_chat_templates/ has the one for tools.
 _NESTED = ["*/*.json"]
 
@@ -64,6 +64,14 @@ def remote_tensor_names(name: str, folder: Path) -> list[str] | None:
     except Exception:  # the download will say what is wrong
         return None
     return list(header.tensors)
+
+
+def download_files(name: str, folder: Path, files: list[str]) -> None:
+    """Those of them that the model has. Its small files are in `folder`."""
+    if missing := [file for file in files if not (folder / file).exists()]:
+        failure = f"{missing[0]} of {name} is not cached, and the hub did not give it"
+        with _explained(name, folder.name, failure):
+            _snapshot(name, folder.name, missing)
 
 
 def plan_download(name: str, folder: Path) -> WeightDownload | None:

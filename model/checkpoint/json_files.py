@@ -16,13 +16,16 @@ def refuse_lfs_pointer(path: Path) -> None:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := read_json_value(path), dict):
+        raise LoadError(f"{path} does not hold a JSON object")
+    return content
+
+
+def read_json_value(path: Path) -> Any:
     try:
         refuse_lfs_pointer(path)
-        content = json.loads(path.read_bytes())  # bytes, so that a BOM or UTF-16 is detected
+        return json.loads(path.read_bytes())  # bytes, so that a BOM or UTF-16 is detected
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from error
     except ValueError as error:
         raise LoadError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
-        raise LoadError(f"{path} does not hold a JSON object")
-    return content

@@ -1,18 +1,33 @@
 """Finds a model's folder, on disk or on the hub, and reads what it is."""
 
+import logging
 from pathlib import Path
+from typing import Any
 
 import attrs
 
 from triolet.model.checkpoint.config import read_config
-from triolet.model.checkpoint.hub import download_small_files, remote_tensor_names
+from triolet.model.checkpoint.hub import download_files, download_small_files, remote_tensor_names
+from triolet.model.checkpoint.pipeline_files import module_folders, read_pipeline
+from triolet.model.checkpoint.tensors import SINGLE_FILE
 from triolet.model.errors import LoadError
 from triolet.model.networks.architecture import Architecture
 from triolet.model.networks.choice import choose_implementation
+from triolet.model.networks.encoders.choice import (
+    EncoderDescription,
+    choose_encoder,
+    native_decoder,
+    pool_on_decoder,
+)
 from triolet.model.networks.fallback.description import ModuleDescription
+from triolet.model.networks.pipeline import Pipeline
 from triolet.model.options import ModelOptions
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+logger = logging.getLogger("triolet.model")
+
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+
+Description = Architecture | ModuleDescription | EncoderDescription
 
 
 @attrs.frozen
@@ -20,9 +35,14 @@ class Checkpoint:
     """A model that can be run. One from the hub may still lack its weights."""
 
     folder: Path
-    architecture: Architecture | ModuleDescription
+    architecture: Description
     has_tokenizer: bool  # only a dummy may lack one
     hub_name: str | None = None
+    pipeline: Pipeline | None = None  # of a model that gives vectors
+
+    @property
+    def is_encoder(self) -> bool:
+        return isinstance(self.architecture, EncoderDescription)
 
 
 def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
@@ -35,8 +55,44 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
         if not (folder / "config.json").exists():
             raise LoadError(f"{name} has no config.json; Triolet needs transformers' layout")
     config = read_config(folder, lambda: remote_tensor_names(name, folder) if on_hub else None)
-    architecture = choose_implementation(config, options)
+    hub_name = name if on_hub else None
+    try:
+        architecture, pipeline = _with_pipeline(folder, hub_name, config, options)
+    except LoadError as error:
+        classifies = "ForSequenceClassification" in str(config.get("architectures"))
+        if classifies or native_decoder(config, options) is None:
+            raise
+        logger.warning("This model can generate, but gives no vectors: %s.", error)
+        architecture = pipeline = None
+    architecture = architecture or choose_implementation(config, options)
     has_tokenizer = any((folder / file).exists() for file in _TOKENIZER_FILES)
     if not has_tokenizer and options.load_format != "dummy":
         raise LoadError(f"{name} has no tokenizer: tokenizer.json is missing")
-    return Checkpoint(folder, architecture, has_tokenizer, name if on_hub else None)
+    return Checkpoint(folder, architecture, has_tokenizer, hub_name, pipeline)
+
+
+def _with_pipeline(
+    folder: Path, hub_name: str | None, config: dict[str, Any], options: ModelOptions
+) -> tuple[Description | None, Pipeline | None]:
+    """Neither, for a model that only generates."""
+    if hub_name is not None:
+        download_files(hub_name, folder, [f"{own}/config.json" for own in module_folders(folder)])
+    if (pipeline := read_pipeline(folder, config)) is None:
+        return None, None
+    architecture: Description
+    if (decoder := native_decoder(config, options)) is None:
+        architecture, pipeline = choose_encoder(config, pipeline, options)
+    else:
+        architecture, pipeline = decoder, pool_on_decoder(decoder, pipeline)
+    try:
+        width = pipeline.width_from(architecture.hidden_size)
+    except ValueError as error:
+        raise LoadError(str(error)) from None
+    if pipeline.labels and len(pipeline.labels) != width:
+        raise LoadError(f"config.json has {len(pipeline.labels)} labels for {width} scores")
+    files = [f"{own}/{SINGLE_FILE}" for own in pipeline.folders if options.load_format != "dummy"]
+    if hub_name is not None:
+        download_files(hub_name, folder, files)
+    if absent := [file for file in files if not (folder / file).exists()]:
+        raise LoadError(f"{absent[0]} is missing; Triolet does not unpickle .bin files")
+    return architecture, pipeline

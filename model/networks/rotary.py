@@ -51,11 +51,25 @@ def rotary_table(arch: Architecture, key: str | None, positions: int) -> Tensor 
     if (kind := parameters["rope_type"]) not in _KINDS:
         raise unsupported("rope_type", kind)
     if kind == "default":
-        exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
-        frequencies, gain = 1.0 / parameters["rope_theta"] ** exponents, 1.0
+        frequencies, gain = _plain_frequencies(parameters, width), 1.0
     else:
         frequencies, gain = ROPE_INIT_FUNCTIONS[kind](config, seq_len=positions, layer_type=key)
     if 2 * len(frequencies) != width or width > arch.head_size:
         raise ValueError(f"{2 * len(frequencies)} rotated elements do not suit the head size")
+    return _table(frequencies, positions) * gain
+
+
+def plain_rotary_table(parameters: dict[str, Any], width: int, positions: int) -> Tensor:
+    """With no scaling."""
+    return _table(_plain_frequencies(parameters, width), positions)
+
+
+def _plain_frequencies(parameters: dict[str, Any], width: int) -> Tensor:
+    exponents = torch.arange(0, width, 2, dtype=torch.float32) / width
+    frequencies: Tensor = 1.0 / parameters["rope_theta"] ** exponents
+    return frequencies
+
+
+def _table(frequencies: Tensor, positions: int) -> Tensor:
     angles = torch.outer(torch.arange(positions, dtype=torch.float32), frequencies)
-    return torch.cat([angles.cos(), angles.sin()], dim=1) * gain
+    return torch.cat([angles.cos(), angles.sin()], dim=1)

@@ -90,11 +90,11 @@ class Transformer:
 
     def project(self, rows: Tensor) -> None:
         """Fill the first rows of `logits`, from these rows of the latest `forward`."""
-        kernels, size, own = self.kernels, self.arch.hidden_size, self._shard.vocabulary
-        chosen, logits = self._step(len(rows)).buffer("chosen", size), self.logits[: len(rows)]
+        kernels, own, logits = self.kernels, self._shard.vocabulary, self.logits[: len(rows)]
         # [logit rows, hidden] -> [logit rows, vocabulary], of which this rank has some columns
-        kernels.gather(chosen, self._step(self._max_rows).buffer("hidden", size), rows)
-        kernels.matmul(logits[:, own.start : own.stop], chosen, self.parameters.head)
+        kernels.matmul(
+            logits[:, own.start : own.stop], self.last_states(rows), self.parameters.head
+        )
         if self.group is not None:
             shares = [Shard(self.arch, r, self.group.size) for r in range(self.group.size)]
             kernels.call(
@@ -102,6 +102,13 @@ class Transformer:
             )
         if self.arch.logit_soft_cap:
             kernels.soft_cap(logits, self.arch.logit_soft_cap)
+
+    def last_states(self, rows: Tensor) -> Tensor:
+        """The normed hidden states of these rows of the latest `forward`."""
+        size = self.arch.hidden_size
+        chosen = self._step(len(rows)).buffer("chosen", size)
+        self.kernels.gather(chosen, self._step(self._max_rows).buffer("hidden", size), rows)
+        return chosen
 
     def _step(self, rows: int) -> Step:
         return Step(self.kernels, self.group, self._buffers, self._max_rows, rows)

@@ -1,6 +1,6 @@
 """Runs a step whose inputs are on the device. Every rank has one, and it knows no sequences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -9,12 +9,9 @@ import torch
 
 from triolet.kernels.interface import BatchLayout, StateSlots
 from triolet.model.networks.network import Network
+from triolet.model.runtime.captures import Call, Captures
 from triolet.model.runtime.interface import Capacity
 from triolet.model.runtime.staging import StepShape, most_words, sections_of, spans_of
-
-KEPT_CAPTURES = 136  # a CPU meets hundreds of sizes, and captures one in milliseconds
-
-Call = Callable[[], None]
 
 _NO_STEP = [0] * len(StepShape._fields)
 
@@ -28,21 +25,19 @@ class Executor:
     def __init__(
         self, model: Network, caches: Sequence[Any], capacity: Capacity, evicts: bool
     ) -> None:
-        """A GPU never `evicts`: destroying a graph can free the cuBLAS workspace of the others."""
         self.model = model
         self.capacity = capacity
         device = model.kernels.device
         self.inputs = torch.zeros(most_words(capacity), dtype=torch.int32, device=device)
         self._caches = caches
-        self._replays: dict[tuple[int, ...], Call] = {}  # the least lately used first
-        self._evicts = evicts
+        self._captures = Captures(model.kernels, evicts)
 
     def run(self, shape: StepShape) -> None:
         if self.model.group is not None:
             self.model.group.broadcast(self.inputs[: shape.words])
-        self._call(shape.replayed, self._forward, shape.rows, shape.decoding)
+        self._captures.run(shape.replayed, self._forward, shape.rows, shape.decoding)
         if shape.logit_rows:
-            self._call(shape.replayed, self._projection, shape.logit_rows)
+            self._captures.run(shape.replayed, self._projection, shape.logit_rows)
 
     def announce(self, shape: StepShape | None) -> None:
         """On rank 0: tell the other ranks the next step's shape, or that there will be none."""
@@ -54,15 +49,6 @@ class Executor:
         assert self.model.group is not None
         rows, logit_rows, words, decoding, replayed = self.model.group.broadcast_integers(_NO_STEP)
         return StepShape(rows, logit_rows, words, bool(decoding), bool(replayed)) if rows else None
-
-    def _call(self, replayed: bool, build: Callable[..., Call], *size: int) -> None:
-        if not replayed:
-            return build(*size)()
-        replay = self._replays.pop(size, None) or self.model.kernels.capture(build(*size))
-        if self._evicts and len(self._replays) >= KEPT_CAPTURES:
-            del self._replays[next(iter(self._replays))]
-        self._replays[size] = replay
-        replay()
 
     def _forward(self, rows: int, decoding: bool) -> Call:
         at, section = sections_of(self.capacity, rows), partial(self.inputs.narrow, 0)

@@ -16,6 +16,8 @@ MAX_BAD_WORD_TOKENS = 32
 TokenMask = NDArray[np.int32]
 """Bit `token % 32` of word `token // 32` is set if the token is allowed."""
 
+Vectors = NDArray[np.float32]
+
 
 @attrs.frozen(eq=False)
 class LogitBias:
@@ -103,6 +105,7 @@ class Sampled(NamedTuple):
 
     tokens: Sequence[int] = ()  # FAILED or DEAD_END where a row had no answer
     scores: Mapping[int, Score] = {}  # of the rows that asked for one
+    vectors: Vectors | None = None  # from a model that pools
 
 
 @attrs.frozen(kw_only=True)
@@ -115,6 +118,17 @@ class Capacity:
     max_num_batched_tokens: int  # at least limits.max_num_seqs
     overlaps: bool = False  # launch a step before reading the one before it
     step_seconds: float | None = None  # keep steps about this short, by measuring them
+    vector_size: int = 0  # of a model that pools
+    generates: bool = True
+
+
+@attrs.frozen
+class Sharing:
+    """The other models of one server. Those with a KV pool split what all the weights leave."""
+
+    pools: int = 1
+    pools_to_come: int = 1  # this model's own included
+    weights_to_come: int = 0  # in bytes; those of models that are loaded later
 
 
 class StepOutOfMemory(Exception):

@@ -12,12 +12,14 @@ import attrs
 import torch
 
 from triolet.kernels.interface import BLOCK_SIZE, Kernels
+from triolet.model.checkpoint.head_reader import HeadReader
 from triolet.model.checkpoint.hub import plan_download
 from triolet.model.checkpoint.locate import Checkpoint
 from triolet.model.checkpoint.parameter_reader import ParameterReader
 from triolet.model.checkpoint.tensors import DummyTensors, StoredTensors, TensorSource, stored_bytes
 from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.architecture import Architecture
+from triolet.model.networks.encoders.choice import EncoderDescription
 from triolet.model.networks.fallback.description import ModuleDescription
 from triolet.model.networks.network import Network
 from triolet.model.networks.shard import Shard
@@ -27,9 +29,12 @@ from triolet.model.parallel.collectives import TensorParallelGroup
 from triolet.model.parallel.membership import Membership
 from triolet.model.runtime import machine, pools, selfcheck, sizing, warmup
 from triolet.model.runtime.backends import Backend, open_backend
+from triolet.model.runtime.encoder_loader import EncoderLoader
+from triolet.model.runtime.encoder_runner import EncoderRunner
 from triolet.model.runtime.executor import Executor
-from triolet.model.runtime.interface import Capacity, StepOutOfMemory
+from triolet.model.runtime.interface import Capacity, Sharing, StepOutOfMemory
 from triolet.model.runtime.module_loader import AttentionOnly, load_module
+from triolet.model.runtime.pooling_runner import DecoderPooling, PoolingRunner, without_missing_head
 from triolet.model.runtime.runner import ModelRunner
 from triolet.model.runtime.staging import Replay
 from triolet.scheduler.batch import Limits
@@ -55,7 +60,7 @@ def fetch_weights(
     # No stored type is smaller, so nothing is refused here that would have fitted.
     arch, source = checkpoint.architecture, DummyTensors(torch.bfloat16)
     with open_backend(options, member, arch, source.dtype) as backend:
-        Loader(arch, source, options, backend, member, None, lambda: None, download.size).plan()
+        _loader(checkpoint, source, options, backend, lambda: None, member, download.size).plan()
     download.run()
 
 
@@ -66,12 +71,18 @@ def open_runner(
     check_stop: Callable[[], None],
     member: Membership = ALONE,
     joined: Callable[[TensorParallelGroup], None] = lambda group: None,
-) -> Iterator[ModelRunner]:
+    sharing: Sharing | None = None,
+) -> Iterator[ModelRunner | EncoderRunner]:
     source = _open_source(checkpoint, options)
+    stored = source.dtype
+    if checkpoint.is_encoder and stored == torch.float32:
+        stored = torch.float16  # on a GPU: bfloat16 would leave a vector only two good digits
     with ExitStack() as stack:
         backend = stack.enter_context(
-            open_backend(options, member, checkpoint.architecture, source.dtype)
+            open_backend(options, member, checkpoint.architecture, stored)
         )
+        if sharing is not None:
+            backend = attrs.evolve(backend, memory=backend.memory.shared(sharing))
         device, group = backend.kernels.device, None
         if member.size > 1:
             in_order = backend.sums_ranks_in_order(options)
@@ -80,20 +91,44 @@ def open_runner(
             )
             joined(group)
         stack.callback(backend.drop_captures)  # NCCL cannot close while a graph holds a collective
-        arch = checkpoint.architecture
         size = stored_bytes(checkpoint.folder) if isinstance(source, StoredTensors) else None
+        loader = _loader(checkpoint, source, options, backend, check_stop, member, size, group)
         try:
-            runner = Loader(arch, source, options, backend, member, group, check_stop, size).load()
+            runner = loader.load()
         except (torch.OutOfMemoryError, StepOutOfMemory) as error:
             cause = one_line(error.__cause__ or error)[:120]
             raise LoadError(f"too little GPU memory ({cause}); {_SAVES_MEMORY}") from error
         stack.callback(runner.close)
         machine.return_freed_memory()
-        if group is not None and member.rank == 0:
-            runner.announces = True
+        leader = runner if isinstance(runner, ModelRunner) and group and not member.rank else None
+        if leader is not None:
+            leader.announces = True
         yield runner
-        if runner.announces:
-            runner.executor.announce(None)
+        if leader is not None:
+            leader.executor.announce(None)
+
+
+def _loader(
+    checkpoint: Checkpoint,
+    source: TensorSource,
+    options: ModelOptions,
+    backend: Backend,
+    check_stop: Callable[[], None],
+    member: Membership,
+    size: int | None,
+    group: TensorParallelGroup | None = None,
+) -> "Loader | EncoderLoader":
+    arch, pipeline, folder = checkpoint.architecture, checkpoint.pipeline, checkpoint.folder
+    if isinstance(arch, EncoderDescription):
+        assert pipeline is not None
+        return EncoderLoader(arch, pipeline, folder, source, options, backend, check_stop)
+    loader = Loader(arch, source, options, backend, member, group, check_stop, size)
+    if pipeline is None:
+        return loader
+    assert isinstance(arch, Architecture)
+    arch, generates = without_missing_head(arch, pipeline, source)
+    pooling = DecoderPooling(pipeline, HeadReader(arch, source, folder, backend.kernels), generates)
+    return attrs.evolve(loader, arch=arch, pooling=pooling)
 
 
 def _open_source(checkpoint: Checkpoint, options: ModelOptions) -> TensorSource:
@@ -115,6 +150,7 @@ class Loader:
     group: TensorParallelGroup | None
     check_stop: Callable[[], None]
     stored_bytes: int | None = None  # of the weights' files
+    pooling: DecoderPooling | None = None
 
     @property
     def shard(self) -> Shard:
@@ -147,7 +183,7 @@ class Loader:
             replay = "off"
         elif backend.defaults.pads:
             replay = "off" if self.options.enforce_eager else "padded"
-        runner = self._runner(model, capacity, kv_dtype, replay)
+        runner = self._runner(model, capacity, kv_dtype, replay, self.pooling)
         self._warm_up(runner, replay)
         return runner
 
@@ -155,7 +191,8 @@ class Loader:
         """With its weights read, and a bound on its keys and values."""
         backend, logit_rows = self.backend, capacity.limits.max_logit_rows
         if isinstance(self.arch, ModuleDescription):
-            given = self.source, backend, self.options, self._weight_dtype(), logit_rows
+            dtype = sizing.weight_dtype(self.options)
+            given = self.source, backend, self.options, dtype, logit_rows
             network = load_module(self.arch, *given, self.check_stop)
             if backend.is_triton:
                 shadowed: Any = selfcheck.Shadowed(backend.kernels)
@@ -229,11 +266,6 @@ class Loader:
             step_seconds=defaults.step_seconds,
         )
 
-    def _weight_dtype(self) -> torch.dtype | None:
-        # CPU arithmetic is float32 anyway, so widening stored weights would only slow reading them.
-        name = self.options.dtype
-        return None if name in ("auto", "float32") else getattr(torch, name)
-
     def _log_rounding(self) -> None:
         if (format := self.arch.format) is None:
             return
@@ -246,22 +278,22 @@ class Loader:
         arch, quantization = self.arch, self.options.quantization
         if arch.format is not None and quantization is not None:
             raise LoadError(f"--quantization cannot apply: the weights are {arch.format.method}")
-        stored = self._weight_dtype() or self.source.dtype
+        stored = sizing.weight_dtype(self.options) or self.source.dtype
         needed = self.backend.weight_bytes(arch, stored, quantization)
         if arch.format is not None and self.backend.keeps_packed:
             # The estimate gives every layer the widest format, and the files tell better.
             needed = min(needed, self.stored_bytes or needed)
         if isinstance(arch, ModuleDescription):
             needed += arch.plain_parameters * self.backend.kernels.dtype.itemsize
-        if (needed := needed // self.member.size) > available:
-            raise LoadError(
-                f"too little memory: the weights need {sizing.in_gib(needed)} "
-                f"and {sizing.in_gib(available)} is available"
-            )
+        sizing.check_weights_fit(needed := needed // self.member.size, available)
         return needed
 
     def _reader(self, kernels: Kernels[Any, Any], capacity: Capacity) -> ParameterReader:
-        conversion = self._weight_dtype(), self.options.quantization, self.backend.has_fp8
+        conversion = (
+            sizing.weight_dtype(self.options),
+            self.options.quantization,
+            self.backend.has_fp8,
+        )
         return ParameterReader(
             self.shard, self.source, kernels, capacity.max_model_len, *conversion
         )
@@ -304,6 +336,10 @@ class Loader:
         capacity: Capacity,
         kv_dtype: torch.dtype,
         replay: Replay,
+        pooling: DecoderPooling | None = None,
     ) -> ModelRunner:
         caches = pools.new_caches(model, capacity, kv_dtype)
-        return ModelRunner(Executor(model, caches, capacity, evicts=replay == "exact"), replay)
+        executor = Executor(model, caches, capacity, evicts=replay == "exact")
+        return (
+            PoolingRunner(executor, replay, pooling) if pooling else ModelRunner(executor, replay)
+        )

@@ -63,6 +63,9 @@ class ModelRunner:
         host.done.synchronize()
         shape, positions, tables = self._stager.stage(batch, host.staged)
         self._logit_rows = batch.logit_rows, positions, tables
+        self._has_logits = not batch.only_pooled
+        if batch.only_pooled:
+            shape = shape._replace(logit_rows=0)
         tokens, slots, self._history = self._inputs_of(shape.rows)
         with self._recoverable():
             self._stream.copy(self.executor.inputs[: shape.words], host.inputs[: shape.words])

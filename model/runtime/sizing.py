@@ -3,6 +3,7 @@
 import logging
 
 import attrs
+import torch
 
 from triolet.model.errors import LoadError
 from triolet.model.networks.architecture import Architecture
@@ -38,6 +39,20 @@ def weight_bytes(arch: ModelDescription, float_bytes: int, quantization: str | N
     elif quantization is not None:
         layers, tables = BYTES_PER_WEIGHT[quantization], BYTES_PER_WEIGHT["int8"]
     return int(arch.layer_parameters * layers + arch.table_parameters * tables)
+
+
+def weight_dtype(options: ModelOptions) -> torch.dtype | None:
+    """None keeps each tensor's own."""
+    # CPU arithmetic is float32 anyway, so widening stored weights would only slow reading them.
+    return None if options.dtype in ("auto", "float32") else getattr(torch, options.dtype)
+
+
+def check_weights_fit(needed: int, available: int) -> None:
+    if needed > available:
+        raise LoadError(
+            f"too little memory: the weights need {in_gib(needed)} "
+            f"and {in_gib(available)} is available"
+        )
 
 
 def default_gpu_pool(total: int, free_before: int, free_after: int, utilization: float) -> int:

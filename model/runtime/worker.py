@@ -22,6 +22,7 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
     from triolet.model.parallel.heartbeat import run_heartbeat
     from triolet.model.parallel.rendezvous import RankLost
     from triolet.model.runtime.loader import fetch_weights, open_runner
+    from triolet.model.runtime.runner import ModelRunner
 
     dismissed = threading.Event()
 
@@ -37,6 +38,7 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
         heartbeat = threading.Thread(target=watch, name="triolet-heartbeat", daemon=True)
         heartbeat.start()
         with open_runner(checkpoint, options, lambda: None, member) as runner:
+            assert isinstance(runner, ModelRunner)  # an encoder has one rank
             executor = runner.executor
             while (shape := executor.listen()) is not None:
                 executor.run(shape)

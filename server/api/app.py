@@ -1,7 +1,7 @@
 """The Quart application: its routes, and the hooks that every request passes."""
 
 import re
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import UTC, datetime
 from functools import partial
@@ -17,13 +17,14 @@ from werkzeug.exceptions import HTTPException, MethodNotAllowed
 from triolet.server.api import metrics
 from triolet.server.api.access import Access, is_preflight
 from triolet.server.api.bodies import MAX_BODY_BYTES
-from triolet.server.api.dialects.base import Endpoint, check_model, new_id
+from triolet.server.api.dialects.base import Endpoint, new_id
 from triolet.server.api.dialects.fields import JsonObject
 from triolet.server.api.dialects.responses_request import ResponsesEndpoint
 from triolet.server.api.dialects.responses_stored import StoredResponse, StoredResponses
 from triolet.server.api.encoding import json_pieces, to_json
 from triolet.server.api.errors import ApiError, api_error_of, shutting_down
 from triolet.server.api.exchange import Exchange
+from triolet.server.api.models import Models
 from triolet.server.api.options import ApiOptions
 from triolet.server.api.preloading import preload
 from triolet.server.api.replies import Responder, failure_headers
@@ -31,8 +32,11 @@ from triolet.server.api.request_log import RequestLog
 from triolet.server.api.routes import ENDPOINTS, UNGUARDED, describe
 from triolet.server.api.state import ServerState
 from triolet.server.api.tokenizer_info import tokenizer_info
+from triolet.server.engine.core import EngineCore
 from triolet.server.engine.engine import Engine, core_of
 from triolet.server.page.files import page
+
+EngineOrOpening = Engine | AbstractAsyncContextManager[Engine]
 
 _REQUEST_LOG = "triolet.request_log"
 _SAFE_LABEL = re.compile(r"[-\w.:/=+]{1,128}", re.ASCII)
@@ -84,7 +88,7 @@ class _Lifespan(TrioASGILifespan):
     app: "App"
 
     async def __call__(self, receive: Any, send: Any) -> None:
-        if self.app.opening is None:
+        if not self.app.opening:
             return await super().__call__(receive, send)
         held: list[Any] = []
 
@@ -97,7 +101,11 @@ class _Lifespan(TrioASGILifespan):
 
         async with AsyncExitStack() as stack:
             try:
-                self.app.attach(await stack.enter_async_context(self.app.opening))
+                engines = [
+                    each if isinstance(each, Engine) else await stack.enter_async_context(each)
+                    for each in self.app.opening
+                ]
+                self.app.attach(engines)
             except Exception as error:
                 # To a server, an exception here means that there is no lifespan; it would serve.
                 await receive()
@@ -109,14 +117,14 @@ class _Lifespan(TrioASGILifespan):
 
 
 class App(QuartTrio):
-    """The HTTP API over one engine, as an ASGI application."""
+    """The HTTP API over one engine or several, as an ASGI application."""
 
     asgi_http_class = _Connection
     asgi_lifespan_class = _Lifespan
     server_state: ServerState
 
     def __init__(
-        self, engine: Engine | AbstractAsyncContextManager[Engine], options: ApiOptions
+        self, engine: EngineOrOpening | Sequence[EngineOrOpening], options: ApiOptions
     ) -> None:
         super().__init__("triolet.app", static_folder=None, template_folder=None)
         # Quart's timeout would cut a long stream silently. Uploads are timed as they are read.
@@ -124,9 +132,11 @@ class App(QuartTrio):
         self.url_map.strict_slashes = self.url_map.merge_slashes = False
         self._options = options
         self._access = Access(options)
-        self.opening = None if isinstance(engine, Engine) else engine
-        if isinstance(engine, Engine):
-            self.attach(engine)
+        given = list(engine) if isinstance(engine, Sequence) else [engine]
+        engines = [each for each in given if isinstance(each, Engine)]
+        self.opening = given if len(engines) < len(given) else []
+        if not self.opening:
+            self.attach(engines)
 
         self.before_request(self._guard)
         self.after_request(self._add_headers)
@@ -143,18 +153,21 @@ class App(QuartTrio):
         self.get("/metrics")(self._metrics)
         self.get("/openapi.json")(self._openapi)
 
-    def attach(self, engine: Engine) -> None:
-        self.server_state = ServerState(core_of(engine), self._options)
-        preload(self.server_state.core)
-        tokenizer = self.server_state.core.encoder.tokenizer
-        self._tokenizer = None if tokenizer is None else tokenizer_info(tokenizer)
+    def attach(self, engines: Sequence[Engine]) -> None:
+        cores = list(map(core_of, engines))
+        self.server_state = ServerState(Models(cores), self._options)
+        self._tokenizers = {}
+        for core in cores:
+            preload(core)
+            if core.encoder.tokenizer is not None:
+                self._tokenizers[core] = tokenizer_info(core.encoder.tokenizer)
 
     async def _guard(self) -> Response | None:
         current = _current_request()
         log = _log_of(current)
         log.label = current.headers.get("X-Request-Id")
         if current.method == "POST" and (kind := ENDPOINTS.get(current.endpoint or "")):
-            log.id = new_id(kind.id_prefix)
+            log.id, log.core = new_id(kind.id_prefix), self.server_state.models.default(kind.task)
         self.server_state.store.expire()
         self._access.check_origin(current)
         if is_preflight(current):  # a browser sends no key with it
@@ -197,7 +210,7 @@ class App(QuartTrio):
         current = _current_request()
         log = _log_of(current)
         assert log.id is not None
-        endpoint = kind(self.server_state.core, log.id)
+        endpoint = kind(self.server_state.models, log.id)
         if isinstance(endpoint, ResponsesEndpoint):
             endpoint.stored = self._responses_of(current)
         exchange = Exchange(self.server_state, endpoint, current, log)
@@ -236,25 +249,27 @@ class App(QuartTrio):
                 await responder.send_json(json_pieces(response.body))
 
     async def _tokenizer_info(self) -> Response:
-        if self._tokenizer is None:
+        core = self.server_state.models.choose(_current_request().args.get("model"), None)
+        if (info := self._tokenizers.get(core)) is None:
             raise ApiError(404, "This model has no tokenizer.")
-        return _Deferred(partial(Responder.send_json, body=json_pieces(self._tokenizer)))
+        return _Deferred(partial(Responder.send_json, body=json_pieces(info)))
 
-    def _card(self) -> JsonObject:
+    def _card(self, name: str, core: EngineCore) -> JsonObject:
         """One object that both OpenAI's and Anthropic's clients can read."""
-        core, started = self.server_state.core, self.server_state.started
+        started, length = self.server_state.started, core.capacity.max_model_len
         return {
-            "id": core.name,
+            "id": name,
             "object": "model",
             "created": started,
             "owned_by": "triolet",
-            "max_model_len": core.capacity.max_model_len,
+            "max_model_len": length,
+            "tasks": list(core.tasks),
             "type": "model",
-            "display_name": core.name,
+            "display_name": name,
             "created_at": datetime.fromtimestamp(started, UTC).isoformat(),
             "lifecycle": "active",
-            "max_input_tokens": core.capacity.max_model_len,
-            "max_tokens": core.capacity.max_model_len,
+            "max_input_tokens": length,
+            "max_tokens": length,
         }
 
     async def _page(self) -> Response:
@@ -262,20 +277,21 @@ class App(QuartTrio):
         return self.response_class(text, headers=headers, content_type="text/html; charset=utf-8")
 
     async def _models(self) -> Response:
-        card = self._card()
-        ends = {"has_more": False, "first_id": card["id"], "last_id": card["id"]}
-        return self._json({"object": "list", "data": [card]} | ends)
+        cards = [self._card(*each) for each in self.server_state.models.by_name.items()]
+        ends = {"has_more": False, "first_id": cards[0]["id"], "last_id": cards[-1]["id"]}
+        return self._json({"object": "list", "data": cards} | ends)
 
     async def _model(self, name: str) -> Response:
-        if (
-            f"/{name}" != self.server_state.core.name
-        ):  # a folder's leading slash gets lost on the way
-            check_model(name, self.server_state.core)
-        return self._json(self._card())
+        models = self.server_state.models
+        if name not in models.by_name and f"/{name}" in models.by_name:
+            name = f"/{name}"  # a folder's leading slash gets lost on the way
+        return self._json(self._card(name, models.choose(name, None)))
 
     async def _health(self) -> Response:
-        if not self.server_state.core.healthy:
-            message = "The engine has work and completes no step, or has ended."
+        cores = self.server_state.models.cores
+        if not all(core.healthy for core in cores):
+            which = "An" if len(cores) > 1 else "The"  # unnamed, since this route needs no key
+            message = f"{which} engine has work and completes no step, or has ended."
             raise ApiError(503, message, code="unhealthy", cause="error")
         return self._json({"status": "ok"})
 
@@ -300,13 +316,13 @@ def _log_of(current: Request) -> RequestLog:
     return cast(RequestLog, cast(dict[str, Any], current.scope)[_REQUEST_LOG])
 
 
-def create_app(engine: Engine | AbstractAsyncContextManager[Engine], **options: Any) -> QuartTrio:
+def create_app(engine: EngineOrOpening | Sequence[EngineOrOpening], **options: Any) -> QuartTrio:
     """The HTTP API as a Quart application, to host or to add routes to.
 
     `engine` is an open engine, or what `open_engine` returns: the application then opens that when
-    its server starts, and closes it when the server stops. The keywords are the flags of
-    `triolet serve` that concern requests: `api_key`, `allowed_origins`, `stall_timeout`,
-    `request_timeout`, `heartbeat_interval`, `response_store_mib`, `response_store_seconds` and
-    `metric_prefix`.
+    its server starts, and closes it when the server stops. A list of either serves several.
+    The keywords are the flags of `triolet serve` that concern requests: `api_key`,
+    `allowed_origins`, `stall_timeout`, `request_timeout`, `heartbeat_interval`,
+    `response_store_mib`, `response_store_seconds` and `metric_prefix`.
     """
     return App(engine, ApiOptions(**options))

@@ -1,25 +1,36 @@
 """The life of one request: upload, preparation, admission and reply, all in one nursery."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import trio
 from quart import Request as HttpRequest
 
 from triolet.server.api.bodies import LARGE_BODY_BYTES, parse_body, receive_body
-from triolet.server.api.dialects.base import Dialect, Endpoint, Query, TurnsOutLarge
+from triolet.server.api.dialects.base import (
+    Dialect,
+    Endpoint,
+    ModelRoute,
+    PoolingRoute,
+    Query,
+    TurnsOutLarge,
+)
 from triolet.server.api.dialects.fields import JsonObject
 from triolet.server.api.encoding import LazyText, json_pieces, to_json
 from triolet.server.api.errors import ApiError, api_error_of, shutting_down
+from triolet.server.api.metrics import Metrics
 from triolet.server.api.replies import EventStream, Responder
 from triolet.server.api.request_log import RequestLog, SequenceLog
 from triolet.server.api.state import REQUEST_OVERHEAD_BYTES, ServerState
 from triolet.server.api.transcripts import Transcripts
 from triolet.server.common.logprobs import count_entries
 from triolet.server.common.threads import forget_locals
+from triolet.server.engine.admission import Admission
 from triolet.server.engine.generation import Generation
+
+T = TypeVar("T")
 
 FAREWELL_SECONDS = 1.0  # in which a request that was ended may still tell its client
 WHOLE_REPLY_NAP = 0.25  # nobody is watching, so tokens are read in batches
@@ -33,7 +44,6 @@ class Exchange:
         self, state: ServerState, endpoint: Endpoint, request: HttpRequest, log: RequestLog
     ) -> None:
         self._state = state
-        self._core = state.core
         self._endpoint = endpoint
         self._request = request
         self._log = log
@@ -101,25 +111,30 @@ class Exchange:
 
     async def _work(self, reserve_echo: Callable[[int], None]) -> LazyText:
         """Returns the whole reply, or what is left of a streamed one."""
-        state, core, endpoint = self._state, self._core, self._endpoint
+        state, endpoint = self._state, self._endpoint
         if state.draining:
             raise shutting_down()
-        if isinstance(endpoint, Dialect):
-            core.check_room()  # a full server spends nothing on the body
+        if isinstance(endpoint, ModelRoute):
+            state.models.check_room(endpoint.task)  # a full server spends nothing on the body
         with state.body_allowance() as reserve:
             reserve(REQUEST_OVERHEAD_BYTES)
             body = await receive_body(self._request, state.options.stall_timeout, reserve)
             if isinstance(endpoint, Query):
-                return json_pieces(await self._read(body, endpoint.answer, core.off_loop))
-            assert isinstance(endpoint, Dialect)
-            endpoint.request = await self._read(body, endpoint.read, core.prepare)
+                return json_pieces(await self._read(body, endpoint.answer))
+            assert isinstance(endpoint, ModelRoute)
+            request = await self._read(body, endpoint.build)
+            endpoint.request = await endpoint.core.compile(request)
         reserve_echo(endpoint.echoed_bytes)
         self._responder.note_relaxed(endpoint.request.relaxed)
+        if isinstance(endpoint, PoolingRoute):
+            # Its vectors wait in memory for as long as the client takes to read them.
+            reserve_echo(4 * len(request.jobs) * endpoint.core.capacity.vector_size)
+            return await self._pool(endpoint)
+        assert isinstance(endpoint, Dialect)
         return await self._generate(endpoint)
 
-    async def _read(
-        self, body: bytearray, read: Callable[[JsonObject], Any], run: Callable[..., Awaitable[Any]]
-    ) -> Any:
+    async def _read(self, body: bytearray, read: Callable[[JsonObject], T]) -> T:
+        run = self._endpoint.core.off_loop
         if len(body) <= LARGE_BODY_BYTES:
             with suppress(TurnsOutLarge):
                 found = await run(lambda: read(self._parse(body.copy())), large=False)
@@ -136,17 +151,31 @@ class Exchange:
         if isinstance(label := body.get("request_id"), str):
             self._log.label = self._log.label or label[:256]
         self._endpoint.check(body)
+        self._log.core = self._endpoint.core
         return body
 
+    def _log_sequences(self, route: ModelRoute, admission: Admission) -> Metrics:
+        log, metrics = self._log, self._state.metrics.of[route.core]
+        log.n = route.request.n
+        log.sequences = [
+            SequenceLog(metrics, log.arrived, lease, job)
+            for lease, job in zip(admission.leases, route.request.jobs, strict=True)
+        ]
+        return metrics
+
+    async def _pool(self, route: PoolingRoute) -> LazyText:
+        def note(index: int, cached_tokens: int) -> None:
+            self._log.sequences[index].note_vector(cached_tokens)
+
+        async with route.core.admit(route.request) as admission:
+            self._log_sequences(route, admission)
+            vectors = await admission.vectors(note)
+        return json_pieces(route.whole(vectors))
+
     async def _generate(self, dialect: Dialect) -> LazyText:
-        log, metrics, request = self._log, self._state.metrics, dialect.request
-        async with self._core.admit(request) as admission:
-            log.n = request.n
-            log.sequences = [
-                SequenceLog(metrics, log.arrived, lease, job)
-                for lease, job in zip(admission.leases, request.jobs, strict=True)
-            ]
-            metrics.choices.observe(request.n)
+        request = dialect.request
+        async with dialect.core.admit(request) as admission:
+            self._log_sequences(dialect, admission).choices.observe(request.n)
             if not dialect.stream:
                 kept = Transcripts(len(request.jobs))
                 await admission.read_all(partial(self._keep, kept, not request.sampling.stop))

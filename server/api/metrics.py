@@ -15,6 +15,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from triolet.server.api.errors import Cause
+from triolet.server.api.models import Models
 from triolet.server.engine.core import EngineCore
 from triolet.server.outlet import dropped_lines
 
@@ -46,8 +47,8 @@ class Histogram:
         return list(zip(labels, accumulate(self._counts), strict=True))
 
 
-class Metrics(Collector):
-    """The counters and histograms of one application, and the text of /metrics."""
+class Metrics:
+    """The counters and histograms of one model."""
 
     def __init__(self, core: EngineCore, prefix: str) -> None:
         self._core = core
@@ -68,13 +69,8 @@ class Metrics(Collector):
         self.generated = Histogram("request_generation_tokens", "Tokens in a reply.", _TOKENS)
         self.max_tokens = Histogram("request_params_max_tokens", "A reply's limit.", _TOKENS)
         self.choices = Histogram("request_params_n", "Choices for each prompt.", _TOKENS[:7])
-        self._registry = CollectorRegistry()
-        self._registry.register(self)
 
-    def render(self) -> bytes:
-        return generate_latest(self._registry)
-
-    def collect(self) -> Iterator[Metric]:
+    def collect(self, dropped: int) -> Iterator[Metric]:
         now = self._core.statistics()
         cached = now.kv_blocks_cached / now.kv_blocks_total
         usage = max(
@@ -103,7 +99,7 @@ class Metrics(Collector):
             ("num_preemptions", "Sequences sent back to the queue.", now.preemptions),
             ("spec_decode_num_draft_tokens", "Tokens guessed.", now.draft_tokens),
             ("spec_decode_num_accepted_tokens", "Guesses kept.", now.accepted_draft_tokens),
-            ("log_lines_dropped", "Lines that could not be written.", dropped_lines()),
+            ("log_lines_dropped", "Lines that could not be written.", dropped),
         ):
             yield self._family(CounterMetricFamily, name, meaning, [({}, value)])
         for name, meaning, label, counts in (
@@ -135,3 +131,25 @@ class Metrics(Collector):
         for own, value in samples:
             family.add_metric([*self._labels(own).values()], value)
         return family
+
+
+class ServerMetrics(Collector):
+    """Every model's metrics, and the text of /metrics."""
+
+    def __init__(self, models: Models, prefix: str) -> None:
+        # The chat's default model is first, which is the one that the page shows.
+        cores = dict.fromkeys([models.default("generate"), *models.cores])
+        self.of = {core: Metrics(core, prefix) for core in cores}
+        self._registry = CollectorRegistry()
+        self._registry.register(self)
+
+    def render(self) -> bytes:
+        return generate_latest(self._registry)
+
+    def collect(self) -> Iterator[Metric]:
+        first, *others = self.of.values()
+        # The log is the process's, so a sum over the models must count its losses once.
+        columns = first.collect(dropped_lines()), *(each.collect(0) for each in others)
+        for family, *rest in zip(*columns, strict=True):
+            family.samples += [sample for each in rest for sample in each.samples]
+            yield family

@@ -4,10 +4,13 @@ import json
 import logging
 import time
 
+import attrs
+
 from triolet.scheduler.batch import Job
 from triolet.server.api.errors import ApiError, Cause
-from triolet.server.api.metrics import Metrics
+from triolet.server.api.metrics import Metrics, ServerMetrics
 from triolet.server.common.output import Chunk, Usage
+from triolet.server.engine.core import EngineCore
 from triolet.server.engine.lease import Lease
 
 logger = logging.getLogger("triolet.requests")
@@ -37,19 +40,27 @@ class SequenceLog:
         self._last_at, self.usage = now, chunk.usage
         if chunk.finish_reason is None:
             return
-        self.finished = True
-        started, generated = self.lease.started_at or now, chunk.usage.completion_tokens
-        metrics.finished["length" if chunk.finish_reason == "length" else "stop"] += 1
+        started = self._finish(now, "length" if chunk.finish_reason == "length" else "stop")
+        metrics.prefill.observe(self.first_at - started)
+        metrics.decode.observe(now - self.first_at)
+        if (generated := chunk.usage.completion_tokens) > 1:
+            metrics.per_token.observe((now - self.first_at) / (generated - 1))
+        metrics.generated.observe(generated)
+        metrics.max_tokens.observe(self._max_tokens)
+
+    def note_vector(self, cached_tokens: int) -> None:
+        self.usage = attrs.evolve(self.usage, cached_tokens=cached_tokens)
+        self._finish(time.monotonic(), "stop")
+
+    def _finish(self, now: float, reason: str) -> float:
+        """Returns when it started."""
+        self.finished, metrics, started = True, self._metrics, self.lease.started_at or now
+        metrics.finished[reason] += 1
         metrics.latency.observe(now - self._arrived)
         metrics.queue.observe(started - self.lease.submitted_at)
         metrics.inference.observe(now - started)
-        metrics.prefill.observe(self.first_at - started)
-        metrics.decode.observe(now - self.first_at)
-        if generated > 1:
-            metrics.per_token.observe((now - self.first_at) / (generated - 1))
-        metrics.prompt_tokens.observe(chunk.usage.prompt_tokens)
-        metrics.generated.observe(generated)
-        metrics.max_tokens.observe(self._max_tokens)
+        metrics.prompt_tokens.observe(self.usage.prompt_tokens)
+        return started
 
 
 class RequestLog:
@@ -58,6 +69,7 @@ class RequestLog:
     def __init__(self, method: str, path: str) -> None:
         self.id: str | None = None  # only a request for the model's work has one
         self.label: str | None = None  # what the caller called it
+        self.core: EngineCore | None = None  # its model, or its route's until the body names one
         self.status: int | None = None
         self.failure: ApiError | None = None
         self.answered = False  # the last of the reply was handed over
@@ -66,14 +78,15 @@ class RequestLog:
         self.arrived = time.monotonic()
         self._route = f"{method} {path}"
 
-    def close(self, metrics: Metrics, *, stalled: bool, quiet: bool) -> None:
+    def close(self, metrics: ServerMetrics, *, stalled: bool, quiet: bool) -> None:
         cause = self._cause(stalled)
-        if self.id is not None:
-            metrics.ended[cause] += 1
-        metrics.finished["abort"] += sum([not each.finished for each in self.sequences])
+        if self.core is not None:
+            own = metrics.of[self.core]
+            own.ended[cause] += 1
+            own.finished["abort"] += sum([not each.finished for each in self.sequences])
         level = logging.DEBUG if quiet else logging.WARNING if cause == "error" else logging.INFO
         if logger.isEnabledFor(level):
-            logger.log(level, "%s", self._line(cause))
+            logger.log(level, "%s", self._line(cause, names_model=len(metrics.of) > 1))
 
     def _cause(self, stalled: bool) -> Cause:
         if self.failure is not None:
@@ -84,12 +97,13 @@ class RequestLog:
         finished = bool(self.sequences) and all(each.finished for each in self.sequences)
         return "completed" if self.answered or finished else "disconnected"
 
-    def _line(self, cause: Cause) -> str:
+    def _line(self, cause: Cause, names_model: bool) -> str:
         # Never an error's message, which may quote the prompt.
         fields: dict[str, object] = {
             "id": self.id,
             "label": self.label and _quoted(self.label),
             "route": _quoted(self._route),
+            "model": _quoted(self.core.name) if self.core and names_model else None,
             "status": self.status,
             "outcome": cause,
             "code": self.failure and self.failure.code,

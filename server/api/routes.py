@@ -11,9 +11,11 @@ from triolet.server.api.dialects.anthropic import CountTokens, Messages
 from triolet.server.api.dialects.base import Dialect, Endpoint
 from triolet.server.api.dialects.chat import ChatCompletions
 from triolet.server.api.dialects.completions import Completions
+from triolet.server.api.dialects.embeddings import Embeddings
 from triolet.server.api.dialects.fields import JsonObject, alternatives
 from triolet.server.api.dialects.responses import Responses
 from triolet.server.api.dialects.responses_request import InputTokens
+from triolet.server.api.dialects.scores import Classify, Rerank, Score
 from triolet.server.api.dialects.tokenize import Detokenize, Tokenize
 
 ENDPOINTS: dict[str, type[Endpoint]] = {
@@ -23,6 +25,13 @@ ENDPOINTS: dict[str, type[Endpoint]] = {
     "/v1/responses/input_tokens": InputTokens,
     "/v1/messages": Messages,
     "/v1/messages/count_tokens": CountTokens,
+    "/v1/embeddings": Embeddings,
+    "/v1/rerank": Rerank,
+    "/v2/rerank": Rerank,
+    "/rerank": Rerank,
+    "/v1/score": Score,
+    "/score": Score,
+    "/classify": Classify,
     "/tokenize": Tokenize,
     "/detokenize": Detokenize,
 }
@@ -30,11 +39,11 @@ UNGUARDED = ("/", "/health", "/ready", "/metrics")
 
 _PAGES = {
     "/": "A page with a chat and the engine's state.",
-    "/v1/models": "List the one model that this server has.",
-    "/v1/models/{name}": "Describe the model.",
+    "/v1/models": "List the models, under each of their names.",
+    "/v1/models/{name}": "Describe one model.",
     "/v1/responses/{id}": "A stored response.",
     "/tokenizer_info": "The tokenizer's settings and its chat template.",
-    "/health": "200 unless the engine has ended, or has work and completes no step.",
+    "/health": "200 unless an engine has ended, or has work and completes no step.",
     "/ready": "As /health, and 503 from the start of a shutdown.",
     "/metrics": "Metrics, in Prometheus's text format.",
     "/openapi.json": "This description.",

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 import trio
 
 from triolet.server.api.errors import ApiError, overloaded, shutting_down
-from triolet.server.api.metrics import Metrics
+from triolet.server.api.metrics import ServerMetrics
+from triolet.server.api.models import Models
 from triolet.server.api.options import ApiOptions
 from triolet.server.api.store import Store
-from triolet.server.engine.core import EngineCore
 
 MAX_PENDING_BYTES = 512 * 2**20  # of all the bodies that are arriving or waiting to be read
 REQUEST_OVERHEAD_BYTES = 32 * 2**10  # so that empty bodies are bounded too
@@ -19,12 +19,12 @@ Abort = Callable[[ApiError], None]
 
 
 class ServerState:
-    """The engine, options, metrics and requests in progress of one application."""
+    """The models, options, metrics and requests in progress of one application."""
 
-    def __init__(self, core: EngineCore, options: ApiOptions) -> None:
-        self.core = core
+    def __init__(self, models: Models, options: ApiOptions) -> None:
+        self.models = models
         self.options = options
-        self.metrics = Metrics(core, options.metric_prefix)
+        self.metrics = ServerMetrics(models, options.metric_prefix)
         self.store = Store(options.response_store_mib * 2**20, options.response_store_seconds)
         self.started = int(time.time())
         self.draining = False

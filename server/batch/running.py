@@ -6,52 +6,52 @@ from functools import partial
 import trio
 
 from triolet.server.api.bodies import parse_body
-from triolet.server.api.dialects.base import Dialect, new_id
+from triolet.server.api.dialects.base import Dialect, ModelRoute, PoolingRoute, new_id
 from triolet.server.api.dialects.fields import JsonObject
 from triolet.server.api.errors import ApiError, api_error_of
+from triolet.server.api.models import Models
 from triolet.server.api.routes import ENDPOINTS
 from triolet.server.api.transcripts import Transcripts
 from triolet.server.batch.lines import MAX_LINE, Line
 from triolet.server.common.errors import EngineError, invalid
-from triolet.server.engine.core import EngineCore
 from triolet.server.engine.generation import Generation
 
-DIALECTS = {path: kind for path, kind in ENDPOINTS.items() if issubclass(kind, Dialect)}
+ROUTES = {path: kind for path, kind in ENDPOINTS.items() if issubclass(kind, ModelRoute)}
 
 
 async def answer_all(
-    core: EngineCore, lines: Iterable[Line], record: Callable[[Line, JsonObject], None]
+    models: Models, lines: Iterable[Line], record: Callable[[Line, JsonObject], None]
 ) -> None:
     pending = iter(lines)
 
     async def work() -> None:
         for line in pending:
-            record(line, await _answer(core, line))
+            record(line, await _answer(models, line))
 
     async with trio.open_nursery() as nursery:
         # Twice the slots, so that a prepared request is waiting whenever one frees.
-        for _ in range(2 * core.capacity.limits.max_num_seqs):
+        for _ in range(2 * max(core.capacity.limits.max_num_seqs for core in models.cores)):
             nursery.start_soon(work)
 
 
-async def _answer(core: EngineCore, line: Line) -> JsonObject:
-    custom_id = dialect = None
+async def _answer(models: Models, line: Line) -> JsonObject:
+    custom_id = route = None
     try:
-        entry = await core.off_loop(partial(_parse, line))
+        entry = await models.cores[0].off_loop(partial(_parse, line))
         if not isinstance(entry.get("custom_id"), str | int):
             raise invalid("custom_id", "is required, as a string")
         custom_id = entry["custom_id"]
-        dialect = _dialect_of(core, entry)
-        body = await _reply(dialect, entry["body"])
+        route = _route_of(models, entry)
+        body = await _reply(route, entry["body"])
     except EngineError:
         raise  # no fault of this line's, so a rerun must try it again
     except Exception as error:
         failure, response = api_error_of(error), None
         if failure.code == "engine_failed":  # it came wrapped in a group
-            raise core.closed_error() from error
-        if dialect is not None:
-            dialect.respell(failure)
-            response = _response(dialect, failure.status, dialect.error_body(failure))
+            raise (route.core if route else models.cores[0]).closed_error() from error
+        if route is not None:
+            route.respell(failure)
+            response = _response(route, failure.status, route.error_body(failure))
         details = {"code": failure.code or "invalid_request", "param": failure.param}
         details["message"] = f"Line {line.number}: {failure.message}"
         return {
@@ -59,11 +59,11 @@ async def _answer(core: EngineCore, line: Line) -> JsonObject:
             "response": response,
             "error": details | {"line": line.number},
         }
-    return {"custom_id": custom_id, "response": _response(dialect, 200, body), "error": None}
+    return {"custom_id": custom_id, "response": _response(route, 200, body), "error": None}
 
 
-def _response(dialect: Dialect, status: int, body: JsonObject) -> JsonObject:
-    return {"status_code": status, "request_id": dialect.id, "body": body}
+def _response(route: ModelRoute, status: int, body: JsonObject) -> JsonObject:
+    return {"status_code": status, "request_id": route.id, "body": body}
 
 
 def _parse(line: Line) -> JsonObject:
@@ -75,26 +75,30 @@ def _parse(line: Line) -> JsonObject:
         raise ApiError(400, "It is not valid UTF-8 or UTF-16.", code="invalid_json") from None
 
 
-def _dialect_of(core: EngineCore, entry: JsonObject) -> Dialect:
+def _route_of(models: Models, entry: JsonObject) -> ModelRoute:
     if str(entry.get("method") or "POST").upper() != "POST":
         raise invalid("method", "must be POST")
-    if not isinstance(url := entry.get("url"), str) or url not in DIALECTS:
-        raise invalid("url", f"must be one of {', '.join(DIALECTS)}")
+    if not isinstance(url := entry.get("url"), str) or url not in ROUTES:
+        raise invalid("url", f"must be one of {', '.join(ROUTES)}")
     if not isinstance(entry.get("body"), dict):
         raise invalid("body", "must be an object")
-    return DIALECTS[url](core, new_id(DIALECTS[url].id_prefix))
+    return ROUTES[url](models, new_id(ROUTES[url].id_prefix))
 
 
-async def _reply(dialect: Dialect, body: JsonObject) -> JsonObject:
-    core = dialect.core
-    dialect.check(body)
-    dialect.request = await core.prepare(partial(dialect.read, body))
-    kept = Transcripts(len(dialect.request.jobs))
+async def _reply(route: ModelRoute, body: JsonObject) -> JsonObject:
+    route.check(body)
+    core = route.core
+    route.request = await core.prepare(partial(route.read, body))
+    if isinstance(route, PoolingRoute):
+        async with core.admit(route.request) as admission:
+            return route.whole(await admission.vectors())
+    assert isinstance(route, Dialect)
+    kept = Transcripts(len(route.request.jobs))
 
     async def keep(index: int, generation: Generation) -> None:
         async for chunk in generation:
             kept.add(index, chunk)
 
-    async with core.admit(dialect.request) as admission:
+    async with core.admit(route.request) as admission:
         await admission.read_all(keep)
-    return dialect.whole(kept.chunks)
+    return route.whole(kept.chunks)

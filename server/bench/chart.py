@@ -13,14 +13,15 @@ def chart(results: Sequence[Result]) -> str:
     left = 2 * MARGIN + LETTER * max(len(result.server) for result in results)
     shapes, top = [], MARGIN
     for workload, group in by_workload(results).items():
-        title = f"{workload.name}: {'input' if workload.counts_input else 'output'} tokens/s"
+        tokens = "input tokens" if workload.counts_input else "output tokens"
+        title = f"{workload.name}: {'texts' if workload.texts else tokens}/s"
         shapes.append(_text(MARGIN, top, title, 'font-weight="bold"'))
-        best = max(result.tokens_per_second for result in group)
+        best = max(result.rate for result in group)
         for index, result in enumerate(group):
             top += ROW
-            rate = result.tokens_per_second
+            rate = result.rate
             length = round(LONGEST_BAR * rate / best)
-            ratio = f" ({rate / group[0].tokens_per_second:.2f}\N{MULTIPLICATION SIGN})"
+            ratio = f" ({rate / group[0].rate:.2f}\N{MULTIPLICATION SIGN})"
             shapes += [
                 _text(left - LETTER, top, result.server, 'text-anchor="end"'),
                 f'<rect x="{left}" y="{top + 2}" width="{length}" height="{ROW - 4}" '

@@ -9,7 +9,7 @@ from tqdm import tqdm
 
 from triolet.server.bench.results import Result, summarise
 from triolet.server.bench.rounds import BenchedServer, Round
-from triolet.server.bench.workloads import WARM_UP, Workload, draw_calls
+from triolet.server.bench.workloads import WARM_UPS, Workload, draw_calls
 from triolet.server.client import first_model
 
 
@@ -27,16 +27,16 @@ class Comparison:
         generator = random.Random()  # unseeded: a second run must not find its prompts cached
         measured: dict[tuple[Workload, str], list[Round]] = {}
         targets = {}
-        for name, given in self.urls.items():
-            url = given.rstrip("/").removesuffix("/v1")
-            model = self.model or await first_model(url, self.api_key)
-            targets[name] = BenchedServer(url, model, self.api_key)
-            await targets[name].run(draw_calls(WARM_UP, generator, self.vocab_size, 0), clients=2)
+        for name, task in product(self.urls, dict.fromkeys(each.task for each in self.workloads)):
+            url = self.urls[name].rstrip("/").removesuffix("/v1")
+            model = self.model or await first_model(url, self.api_key, task)
+            targets[name, task] = target = BenchedServer(url, model, self.api_key)
+            await target.run(draw_calls(WARM_UPS[task], generator, self.vocab_size, 0), clients=2)
         # The servers alternate, so that a machine whose speed drifts favours none of them.
-        turns = list(product(self.workloads, range(self.rounds), targets))
+        turns = list(product(self.workloads, range(self.rounds), self.urls))
         with tqdm(turns, unit="round", disable=None, leave=False) as bar:
             for workload, _, name in bar:
                 calls = draw_calls(workload, generator, self.vocab_size, self.abort_rate)
-                one = await targets[name].run(calls, workload.clients)
+                one = await targets[name, workload.task].run(calls, workload.clients)
                 measured.setdefault((workload, name), []).append(one)
         return [summarise(name, workload, rounds) for (workload, name), rounds in measured.items()]

@@ -7,7 +7,7 @@ from itertools import pairwise
 import attrs
 
 from triolet.arithmetic import ceil_div
-from triolet.server.bench.rounds import Round
+from triolet.server.bench.rounds import Round, Timing
 from triolet.server.bench.workloads import Workload
 
 
@@ -28,12 +28,21 @@ class Result:
     inter_token_ms: Percentiles | None
     completed: int
     aborted: int
+    texts_per_second: float | None = None  # of an embedding workload, whose tokens are its words
+
+    @property
+    def rate(self) -> float:
+        return self.texts_per_second or self.tokens_per_second
 
 
 def summarise(server: str, workload: Workload, rounds: Sequence[Round]) -> Result:
     each = workload.shared + workload.input if workload.counts_input else workload.output
     finished = [sum(t.call.abort_after is None for t in one.timings) for one in rounds]
     rates = [each * count / one.seconds for count, one in zip(finished, rounds, strict=True)]
+    texts = None
+    if workload.texts:
+        texts = statistics.median(workload.texts * len(one.timings) / one.seconds for one in rounds)
+        rates = [sum(map(_words, one.timings)) / one.seconds for one in rounds]
     streams = [timing.arrivals for one in rounds for timing in one.timings]
     gaps = [later - earlier for arrivals in streams for earlier, later in pairwise(arrivals)]
     return Result(
@@ -45,7 +54,12 @@ def summarise(server: str, workload: Workload, rounds: Sequence[Round]) -> Resul
         inter_token_ms=_in_milliseconds(gaps) if gaps else None,
         completed=sum(finished),
         aborted=len(streams) - sum(finished),
+        texts_per_second=texts,
     )
+
+
+def _words(timing: Timing) -> int:
+    return sum(len(text.split()) for text in timing.call.texts)
 
 
 def _in_milliseconds(seconds: Sequence[float]) -> Percentiles:
@@ -64,14 +78,16 @@ def by_workload(results: Sequence[Result]) -> dict[Workload, list[Result]]:
 def table(results: Sequence[Result]) -> str:
     """Markdown. A ratio is to the first server's rate."""
     times = "first token ms (p50 / p90 / p99)", "between tokens ms"
-    rows = [("workload", "server", "tokens/s", "ratio", *times, "aborted")]
+    unit = "tokens or texts/s" if any(each.workload.texts for each in results) else "tokens/s"
+    rows = [("workload", "server", unit, "ratio", *times, "aborted")]
     for workload, group in by_workload(results).items():
+        counted = "texts" if workload.texts else "in" if workload.counts_input else "out"
         rows += [
             (
                 workload.name,
                 result.server,
-                f"{result.tokens_per_second:.1f} {'in' if workload.counts_input else 'out'}",
-                f"{result.tokens_per_second / group[0].tokens_per_second:.2f}",
+                f"{result.rate:.1f} {counted}",
+                f"{result.rate / group[0].rate:.2f}",
                 _cell(result.first_token_ms),
                 _cell(result.inter_token_ms),
                 f"{result.aborted} of {result.aborted + result.completed}",

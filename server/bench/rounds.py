@@ -1,5 +1,6 @@
-"""Sends a round of streamed completions to one server, and times what comes back."""
+"""Sends a round of requests to one server, and times what comes back."""
 
+import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,13 +34,21 @@ class BenchedServer:
 
         async def client() -> None:
             for call in pending:
-                timings.append(await self._complete(call))
+                timings.append(await (self._embed if call.texts else self._complete)(call))
 
         began = trio.current_time()
         async with trio.open_nursery() as nursery:
             for _ in range(clients):
                 nursery.start_soon(client)
         return Round(trio.current_time() - began, tuple(timings))
+
+    async def _embed(self, call: Call) -> Timing:
+        body = {"model": self.model, "input": call.texts, "encoding_format": "base64"}
+        began = trio.current_time()
+        async with open_reply(f"{self.url}/v1/embeddings", self.api_key, body) as reply:
+            if (count := len(json.loads(await reply.read())["data"])) != len(call.texts):
+                raise ClientError(f"{self.url} gave {count} vectors for {len(call.texts)} texts")
+        return Timing(call, (trio.current_time() - began,))
 
     async def _complete(self, call: Call) -> Timing:
         body = {

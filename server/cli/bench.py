@@ -28,8 +28,9 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     multiple=True,
     type=parse_workload,
     metavar="WORKLOAD",
-    help="single, batch, prefill, agents, or clients=N,requests=N,shared=N,input=N,output=N. "
-    "May be repeated. Default: the four named ones.",
+    help="single, batch, prefill, agents, embed, embed-batch, embed-query, or "
+    "clients=N,requests=N,shared=N,input=N,output=N,texts=N. May be repeated. "
+    "Default: the first four.",
 )
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Rounds of each. Default: 3.")
 @click.option(
@@ -38,7 +39,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     default=0.0,
     help="Share of the requests that disconnect in the first half of their reply.",
 )
-@click.option("--model", help="Default: the first that each server lists.")
+@click.option("--model", help="Default: the first that each server lists for the job.")
 @click.option(
     "--api-key",
     envvar="TRIOLET_BENCH_API_KEY",

@@ -5,14 +5,14 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
-import attrs
 import click
 import trio
 from tqdm import tqdm
 
 from triolet.model.errors import LoadError
 from triolet.server.batch.lines import BatchError, Line, read_lines
-from triolet.server.cli.flags import flags_of, options_from
+from triolet.server.cli.flags import flags_of
+from triolet.server.cli.models import WithNames, models_from
 from triolet.server.cli.process import (
     fail,
     leave,
@@ -20,16 +20,15 @@ from triolet.server.cli.process import (
     start_logging,
     tune_interpreter,
 )
-from triolet.server.cli.spellings import Forgiving
 from triolet.server.common.errors import EngineError
-from triolet.server.engine.engine import core_of, open_engine
+from triolet.server.engine.engine import core_of, open_engines
 from triolet.server.engine.options import EngineOptions
 
 NO_LIMIT = 2**30  # on the queue: the run bounds what it submits, and a line is never refused room
 
 
-@click.command("run-batch", cls=Forgiving)
-@click.argument("model")
+@click.command("run-batch", cls=WithNames)
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @click.option(
     "--input-file",
     "-i",
@@ -45,9 +44,9 @@ NO_LIMIT = 2**30  # on the queue: the run bounds what it submits, and a line is 
     help="Replies, in the order in which they finish. If it exists, the run resumes.",
 )
 @flags_of(EngineOptions, without=("max_queued_requests",))
-def run_batch(model: str, input_file: Path, output_file: Path, **flags: Any) -> None:
-    """Answer every line of a JSONL file with MODEL."""
-    options = options_from(EngineOptions, flags | {"max_queued_requests": NO_LIMIT})
+def run_batch(models: tuple[str, ...], input_file: Path, output_file: Path, **flags: Any) -> None:
+    """Answer every line of a JSONL file with MODEL, or with the one of several that it names."""
+    chosen = models_from(models, flags | {"max_queued_requests": NO_LIMIT})
     for path in (input_file, output_file):
         if path.exists() and not path.is_file():
             raise click.UsageError(f"{path} must be a regular file, so that a run can resume")
@@ -56,14 +55,15 @@ def run_batch(model: str, input_file: Path, output_file: Path, **flags: Any) -> 
     start_logging()
     never_wait_for_output()
     try:
-        status = trio.run(_run, model, options, input_file, output_file)
+        status = trio.run(_run, chosen, input_file, output_file)
     except* (BatchError, LoadError, OSError, EngineError) as group:
         fail(group)
     leave(status)
 
 
-async def _run(model: str, options: EngineOptions, input_file: Path, output_file: Path) -> int:
-    from triolet.server.batch.ledger import open_ledger  # here, to keep Quart out of --help
+async def _run(models: list[tuple[str, EngineOptions]], input_file: Path, output_file: Path) -> int:
+    from triolet.server.api.models import Models  # here, to keep Quart out of --help
+    from triolet.server.batch.ledger import open_ledger
     from triolet.server.batch.running import answer_all
 
     status = 0
@@ -83,13 +83,13 @@ async def _run(model: str, options: EngineOptions, input_file: Path, output_file
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(stop_on_signal)
                 if ledger.done < total:
-                    async with open_engine(model, **attrs.asdict(options)) as engine:
+                    async with open_engines(models) as engines:
                         tune_interpreter()
                         with tqdm(
                             total=total, initial=ledger.done, unit="line", disable=None
                         ) as bar:
                             left = (line for line in lines if line not in ledger)
-                            await answer_all(core_of(engine), left, record)
+                            await answer_all(Models(list(map(core_of, engines))), left, record)
                 nursery.cancel_scope.cancel()
     summary = f"{ledger.done} of {total} lines are in {output_file}; {ledger.failed} have an error."
     summary += " To try those again, delete their records." * bool(ledger.failed)

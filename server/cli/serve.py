@@ -16,6 +16,7 @@ from triolet.model.parallel.membership import from_torchrun
 from triolet.model.runtime.worker import follow
 from triolet.server.api.options import ApiOptions
 from triolet.server.cli.flags import flags_of, options_from
+from triolet.server.cli.models import WithNames, models_from
 from triolet.server.cli.process import (
     fail,
     leave,
@@ -23,9 +24,8 @@ from triolet.server.cli.process import (
     start_logging,
     tune_interpreter,
 )
-from triolet.server.cli.spellings import Forgiving
 from triolet.server.common.errors import EngineError
-from triolet.server.engine.engine import open_engine
+from triolet.server.engine.engine import open_engines
 from triolet.server.engine.options import EngineOptions
 from triolet.server.transport.options import HostOptions
 
@@ -34,8 +34,8 @@ logger = logging.getLogger("triolet.serve")
 LAST_CHANCE = 5.0  # seconds from a second signal to an exit that waits for nothing
 
 
-@click.command(cls=Forgiving)
-@click.argument("model")
+@click.command(cls=WithNames)
+@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
 @flags_of(HostOptions, ApiOptions, EngineOptions)
 @click.option(
     "--log-level",
@@ -43,30 +43,33 @@ LAST_CHANCE = 5.0  # seconds from a second signal to an exit that waits for noth
     default="info",
     help="debug explains admissions and releases; info has a line for each request. Default: info.",
 )
-def serve(model: str, log_level: str, **flags: Any) -> None:
-    """Serve MODEL, a folder or a name on the Hugging Face hub, over HTTP."""
+def serve(models: tuple[str, ...], log_level: str, **flags: Any) -> None:
+    """Serve each MODEL, a folder or a name on the Hugging Face hub, over HTTP.
+
+    Flags that describe one checkpoint go to the first. To give another some of its own, quote them
+    with it: "MODEL --quantization int8".
+    """
     process = _Process(
-        model,
-        options_from(EngineOptions, flags),
+        models_from(models, flags),
         options_from(HostOptions, flags),
         options_from(ApiOptions, flags),
     )
     start_logging(log_level)
     _raise_descriptor_limit()
+    model, options = process.models[0]
     try:
-        member = from_torchrun(process.engine_options.tensor_parallel_size)
+        member = from_torchrun(options.tensor_parallel_size)
     except LoadError as error:
         fail(error)
     if member is not None and member.rank > 0:
-        follow(model, process.engine_options, member)
+        follow(model, options, member)
     never_wait_for_output()  # not for a follower, whose exit would not wait for its last lines
     trio.run(process.run)
 
 
 @attrs.define
 class _Process:
-    model: str
-    engine_options: EngineOptions
+    models: list[tuple[str, EngineOptions]]
     hosting: HostOptions
     api: ApiOptions
     _loaded: bool = False
@@ -88,16 +91,16 @@ class _Process:
         from triolet.server.serve import reserve, serve_on  # here, to keep Quart out of --help
 
         with reserve(self.hosting) as listener:
-            options = attrs.asdict(self.engine_options, recurse=False)
-            async with open_engine(self.model, **options) as engine:
+            async with open_engines(self.models) as engines:
                 self._loaded = True
                 tune_interpreter()
                 async with trio.open_nursery() as nursery:
                     address = await nursery.start(
-                        serve_on, listener, engine, self.hosting, self.api, self._draining.wait
+                        serve_on, listener, engines, self.hosting, self.api, self._draining.wait
                     )
                     # On standard output and at any log level: scripts wait for this line.
-                    click.echo(f"Serving {engine.model_name} on {address.url}")
+                    names = ", ".join(engine.model_name for engine in engines)
+                    click.echo(f"Serving {names} on {address.url}")
 
     async def _obey(self, signals: AsyncIterator[int]) -> None:
         await anext(signals)

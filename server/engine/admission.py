@@ -1,9 +1,13 @@
 """The blocks that own a request's sequences. Leaving the block is the release."""
 
+import copy
 from collections.abc import Awaitable, Callable
 
+import numpy as np
 import trio
 
+from triolet.model.runtime.interface import Vectors
+from triolet.server.common.errors import GenerationError
 from triolet.server.engine.bridge import Bridge
 from triolet.server.engine.generation import Generation
 from triolet.server.engine.lease import Lease
@@ -74,6 +78,23 @@ class Admission:
             self._packed,
         )
         return Generation(self._bridge, self.leases[index], builder)
+
+    async def vectors(self, note: Callable[[int, int], None] | None = None) -> list[Vectors]:
+        """Of a pooled request. `note` is told each text's index and cached tokens as it ends."""
+        vectors = []
+        for index, lease in enumerate(self.leases):
+            try:
+                report = await lease.channel[1].receive()
+            except trio.EndOfChannel:
+                raise self._bridge.closed_error() from self._bridge.error
+            if report.error is not None:
+                raise copy.copy(report.error)
+            if report.vector is None or not np.isfinite(report.vector).all():
+                raise GenerationError(f"The model's output for text {index} was not finite.")
+            vectors.append(report.vector)
+            if note is not None:
+                note(index, report.cached_tokens)
+        return vectors
 
     async def read_all(self, reader: Reader) -> None:
         """Run `reader` on each sequence, in a task that is made when the one before has started.

@@ -10,7 +10,7 @@ import trio
 
 from triolet.model.runtime.interface import Capacity, Runner, Sampled, TokenMask
 from triolet.scheduler.batch import Progress, Statistics
-from triolet.scheduler.scheduler import Scheduler
+from triolet.scheduler.encoder_scheduler import scheduler_for
 from triolet.server.common.errors import (
     EngineError,
     GenerationError,
@@ -90,13 +90,13 @@ class Bridge:
         if self.ended.is_set() or self._stopping:
             raise self.closed_error()
 
-    def check_size(self, sequences: int) -> None:
+    def check_size(self, sequences: int, param: str = "n") -> None:
         """Raise if a request of this many sequences would never fit. Any thread may ask."""
         if sequences > (most := self.most_sequences):
             cause = (
                 f"The request needs {sequences} sequences, and this server holds {most} at most."
             )
-            raise RequestError(cause, "n")
+            raise RequestError(cause, param)
 
     def check_room(self, sequences: int) -> None:
         """Raise unless this many more sequences could be submitted now."""
@@ -215,7 +215,7 @@ class Bridge:
 
     def _announce(self, capacity: Capacity) -> None:
         self.capacity = capacity
-        self._statistics = Scheduler(capacity.limits).statistics()
+        self._statistics = scheduler_for(capacity.limits).statistics()
         self.loaded.set()
 
     def _deliver(self, update: Update) -> None:
@@ -242,7 +242,7 @@ class Bridge:
 
     def _hand_out(self, progress: Progress, sampled: Sampled) -> None:
         """A first token and an ending never wait for the clock."""
-        leases, held, (tokens, scores) = self._leases, self._clock.held, sampled
+        leases, held, (tokens, scores, vectors) = self._leases, self._clock.held, sampled
         for sequence_id, first, draw, end, cached_tokens, ending in zip(*progress, strict=True):
             if (lease := leases.get(sequence_id)) is None:
                 continue
@@ -254,6 +254,8 @@ class Bridge:
                 held[sequence_id] = lease
                 continue
             lease.cached_tokens = cached_tokens
+            if vectors is not None and ending == "length" and draw == end:
+                lease.vector = vectors[draw]
             if ending == "dead end":
                 self._report(lease, "error", GrammarError(NOTHING_ALLOWED))
             else:

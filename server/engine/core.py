@@ -1,6 +1,6 @@
 """The engine as the rest of the server sees it. `Engine` is its public face."""
 
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any
@@ -18,16 +18,20 @@ from triolet.server.engine.bridge import Bridge, OpenRunner
 from triolet.server.engine.lease import Lease
 from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.options import EngineOptions
+from triolet.server.engine.pooling import Pooler, PoolingInputs, Task, tasks_of
 from triolet.server.engine.request import Inputs, Request, build_request
 from triolet.server.engine.thinking_budget import ThinkingBudget
 from triolet.server.text.grammar.compiler import GrammarCompiler
 from triolet.server.text.grammar.process import GrammarRefused
 from triolet.server.text.grammar.schemas import Enforceable, enforceable
 from triolet.server.text.grammar.writing import write_grammar
+from triolet.server.text.pooled_texts import TextTokenizer
 from triolet.server.text.prompts import PromptEncoder
 from triolet.server.text.template import PLAIN, ReplyFormat
 
 GRACE_AFTER_DEATH = 0.1  # seconds in which readers see the error before their tasks are cancelled
+
+AnyInputs = Inputs | PoolingInputs
 
 
 class EngineCore:
@@ -36,14 +40,17 @@ class EngineCore:
 
     def __init__(
         self,
-        name: str,
+        names: Sequence[str],
         bridge: Bridge,
         encoder: PromptEncoder,
         defaults: GenerationDefaults,
         services: trio.Nursery,
+        pooler: Pooler | None = None,
     ) -> None:
         """`services` is open for as long as the step thread runs."""
-        self.name = name
+        self.name, self.names = names[0], names
+        self.tasks = tasks_of(pooler.pipeline if pooler else None, bridge.capacity)
+        self._pooler = pooler
         self._bridge = bridge
         self.capacity = bridge.capacity
         self.encoder = encoder
@@ -68,16 +75,38 @@ class EngineCore:
     def statistics(self) -> Statistics:
         return self._bridge.statistics()
 
+    @property
+    def pooler(self) -> Pooler:
+        assert self._pooler is not None  # `require` has been asked
+        return self._pooler
+
+    def require(self, task: Task, advice: str = "") -> None:
+        if task not in self.tasks:
+            cause = f"The model {self.name!r} cannot {task}. It can {' or '.join(self.tasks)}."
+            raise RequestError(f"{cause} {advice}".strip(), "model", "unsupported_task")
+
     def check_room(self) -> None:
         """Raise unless a request could be admitted now."""
         self._bridge.check_room(1)
 
-    async def prepare(self, read: Callable[[], Inputs], *, large: bool = False) -> Request:
+    async def prepare(self, read: Callable[[], AnyInputs], *, large: bool = False) -> Request:
         """Call `read` in a thread, then tokenize, validate and compile what it gives.
 
         A prepared request holds nothing of the engine's, so there is nothing to release.
         """
-        request = await self.off_loop(partial(self._build, read), large=large)
+        return await self.compile(await self.off_loop(lambda: self.build(read()), large=large))
+
+    def build(self, inputs: AnyInputs) -> Request:
+        """The first half of `prepare`, which runs off the event loop."""
+        if isinstance(inputs, PoolingInputs):
+            self._bridge.check_size(len(inputs.texts.texts), inputs.texts.param)
+            return self.pooler.build_request(inputs)
+        self.require("generate")
+        self._bridge.check_size(len(inputs.prompts) * inputs.n)
+        return build_request(inputs, self.encoder, self._defaults, self.capacity)
+
+    async def compile(self, request: Request) -> Request:
+        """The second half, which adds the grammar."""
         if not request.needs_grammar:
             return request
         structure = request.sampling.structured_outputs
@@ -89,11 +118,6 @@ class EngineCore:
 
     def admit(self, request: Request, *, packed: bool = True) -> Admission:
         return Admission(self._bridge, self.encoder.vocabulary, request, self._serve_masks, packed)
-
-    def _build(self, read: Callable[[], Inputs]) -> Request:
-        inputs = read()
-        self._bridge.check_size(len(inputs.prompts) * inputs.n)
-        return build_request(inputs, self.encoder, self._defaults, self.capacity)
 
     async def _compile(
         self, structure: Mapping[str, Any] | None, reply_format: ReplyFormat
@@ -137,6 +161,7 @@ async def open_core(
     defaults: GenerationDefaults,
     options: EngineOptions,
     run_ranks: Callable[[Callable[[Exception], None]], Awaitable[None]] | None = None,
+    texts: TextTokenizer | None = None,
 ) -> AsyncIterator[EngineCore]:
     """`run_ranks` reports a lost rank to its argument, and is cancelled once the bridge ends."""
     bridge = Bridge(options.max_queued_requests, options.step_timeout)
@@ -167,7 +192,11 @@ async def open_core(
                 await bridge.loaded.wait()
                 if bridge.error is None:
                     opened = True
-                    yield EngineCore(name, bridge, encoder, defaults, services)
+                    pooler = (
+                        Pooler(texts, bridge.capacity, options.auto_truncate) if texts else None
+                    )
+                    names = options.names_of(name)
+                    yield EngineCore(names, bridge, encoder, defaults, services, pooler)
             finally:
                 bridge.stop()
     except BaseExceptionGroup as group:

@@ -1,24 +1,37 @@
 """The embedding API."""
 
+import logging
 import os
-from collections.abc import AsyncIterator
-from contextlib import AbstractAsyncContextManager, asynccontextmanager
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
+import attrs
+import numpy as np
 import trio
 
+from triolet.model.runtime.interface import Sharing, Vectors
 from triolet.scheduler.batch import Statistics
+from triolet.server.common.errors import invalid
 from triolet.server.common.output import Reply, fold
-from triolet.server.common.sampling import Sampling
+from triolet.server.common.sampling import Sampling, is_integer
 from triolet.server.engine.admission import Admission, GenerationBlock
 from triolet.server.engine.core import EngineCore, open_core
 from triolet.server.engine.generation import Generation
-from triolet.server.engine.opening import read_model
+from triolet.server.engine.opening import ModelFiles, read_model
 from triolet.server.engine.options import EngineOptions
+from triolet.server.engine.pooling import PoolingInputs, Ranked, rank
 from triolet.server.engine.ranks import Ranks, join_group
 from triolet.server.engine.request import Inputs
+from triolet.server.text.pooled_texts import Text, Texts
 from triolet.server.text.prompts import Prompt
+
+logger = logging.getLogger("triolet.engine")
+
+FEW_VECTORS = 64  # more would hold up the event loop
+
+T = TypeVar("T")
 
 
 class Engine:
@@ -56,6 +69,70 @@ class Engine:
         async with self.generate(prompt, sampling) as generation:
             return fold([chunk async for chunk in generation])
 
+    async def embed(
+        self,
+        texts: str | Sequence[Text],
+        *,
+        dimensions: int | None = None,
+        prompt_name: str | None = None,
+        truncate: bool | None = None,
+    ) -> Vectors:
+        """A float32 vector for one text, or an array with a row for each text or list of ids.
+
+        `dimensions` keeps the first so many. `prompt_name` is one of the model's prompts, such as
+        "query". A text that is too long raises `RequestError`, unless `truncate` is true.
+        However the call ends, all that it held has been released by then.
+        """
+        self._core.require("embed")
+        pooler = self._core.pooler
+        pooler.check_dimensions(dimensions)
+        given = Texts(
+            texts=[texts] if isinstance(texts, str) else list(texts),
+            param="texts",
+            prompt=pooler.prompt(prompt_name),
+            truncate=pooler.truncates(truncate),
+        )
+        rows = await self._pool(given, partial(pooler.embedding, dimensions=dimensions))
+        width = dimensions or self._core.capacity.vector_size
+        return rows[0] if isinstance(texts, str) else np.array(rows, np.float32).reshape(-1, width)
+
+    async def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        top_n: int | None = None,
+        truncate: bool | None = None,
+    ) -> list[Ranked]:
+        """Each document's index and score, the best first. `truncate` is as for `embed`."""
+        self._core.require("rerank")
+        pooler = self._core.pooler
+        if top_n is not None and not is_integer(top_n, 1):
+            raise invalid("top_n", "must be 1 or more")
+        if not isinstance(query, str):
+            raise invalid("query", "must be a string")
+        if isinstance(documents, str):
+            raise invalid("documents", "must be a list of strings")
+        given = Texts(
+            texts=list(documents),
+            param="documents",
+            queries=[query],
+            prompt=pooler.prompt(None),
+            truncate=pooler.truncates(truncate),
+        )
+        return rank(await self._pool(given, lambda logits: pooler.probabilities(logits)[0]), top_n)
+
+    async def _pool(self, texts: Texts, finish: Callable[[Vectors], T]) -> list[T]:
+        core = self._core
+        if not texts.texts:
+            await trio.lowlevel.checkpoint()
+            return []
+        async with core.admit(await core.prepare(lambda: PoolingInputs(texts))) as admission:
+            vectors = await admission.vectors()
+        if len(vectors) <= FEW_VECTORS:
+            return list(map(finish, vectors))
+        return await core.off_loop(lambda: list(map(finish, vectors)))
+
     def statistics(self) -> Statistics:
         return self._core.statistics()
 
@@ -72,20 +149,43 @@ async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIte
     The keywords are the engine flags of `triolet serve`. A model that cannot be opened raises
     `LoadError`. If the engine dies, the block is cancelled and `EngineError` is raised from it.
     """
-    settings = EngineOptions(**options)
-    name = os.fspath(model)
+    name, settings = os.fspath(model), EngineOptions(**options)
+    async with _open(name, settings, await _read(name, settings)) as engine:
+        yield engine
+
+
+@asynccontextmanager
+async def open_engines(models: Sequence[tuple[str, EngineOptions]]) -> AsyncIterator[list[Engine]]:
+    """Several that share the memory. All are fetched and checked before any is loaded."""
+    files = [await _read(*model) for model in models]
+    to_come = [index for index, each in enumerate(files) if not each.is_encoder]
+    pools, engines = len(to_come), {}
+    async with AsyncExitStack() as stack:
+        # Encoders first: they take only what they need, and the KV pools get the rest.
+        for index in sorted(range(len(models)), key=to_come.__contains__):
+            own = files[index]
+            if len(models) > 1:
+                logger.info("Loading %s", models[index][0])
+            if len(models) > 1 and index in to_come:
+                to_come.remove(index)
+                later = sum(files[each].weight_bytes for each in to_come)
+                sharing = Sharing(pools, 1 + len(to_come), later)
+                own = attrs.evolve(own, open_runner=partial(own.open_runner, sharing=sharing))
+            engines[index] = await stack.enter_async_context(_open(*models[index], own))
+        yield [engines[index] for index in sorted(engines)]
+
+
+async def _read(name: str, settings: EngineOptions) -> ModelFiles:
     # Importing and downloading cannot be interrupted, and hold nothing that needs releasing.
-    folder, open_runner, encoder, defaults = await trio.to_thread.run_sync(
-        read_model, name, settings, abandon_on_cancel=True
-    )
+    return await trio.to_thread.run_sync(read_model, name, settings, abandon_on_cancel=True)
+
+
+@asynccontextmanager
+async def _open(name: str, settings: EngineOptions, files: ModelFiles) -> AsyncIterator[Engine]:
     with join_group(settings.tensor_parallel_size) as member:
-        ranks = Ranks(folder, settings, member)
+        ranks = Ranks(files.folder, settings, member)
+        open_runner = partial(ranks.open_runner, files.open_runner)
         async with open_core(
-            settings.served_model_name or name,
-            partial(ranks.open_runner, open_runner),
-            encoder,
-            defaults,
-            settings,
-            ranks.run,
+            name, open_runner, files.encoder, files.defaults, settings, ranks.run, files.texts
         ) as core:
             yield Engine(core)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import trio
 
-from triolet.model.runtime.interface import Score
+from triolet.model.runtime.interface import Score, Vectors
 from triolet.server.common.errors import GenerationError
 from triolet.server.engine.messages import MaskRequest
 
@@ -23,6 +23,7 @@ class Report(NamedTuple):
     cached_tokens: int
     ending: Outcome | None
     error: GenerationError | None
+    vector: Vectors | None = None  # with the ending of a pooled job
 
 
 _Channel = tuple[trio.MemorySendChannel[Report], trio.MemoryReceiveChannel[Report]]
@@ -49,6 +50,7 @@ class Lease:
         self.scores: list[Score] = []
         self.prompt_scores: list[Score] = []
         self.cached_tokens = 0
+        self.vector: Vectors | None = None
         self.has_reported_a_token = False
 
     @property
@@ -65,7 +67,8 @@ class Lease:
         news = self.tokens, self.scores, self.prompt_scores, self.cached_tokens
         self.has_reported_a_token |= bool(self.tokens)
         self.tokens, self.scores, self.prompt_scores = [], [], []
-        return Report(*news, ending, error)
+        vector, self.vector = self.vector, None
+        return Report(*news, ending, error, vector)
 
     def stop_reading(self) -> None:
         if self._channel is not None:

@@ -18,7 +18,7 @@ from triolet.model.runtime.interface import (
     TokenMask,
 )
 from triolet.scheduler.batch import Batch, Progress, Span
-from triolet.scheduler.scheduler import Scheduler
+from triolet.scheduler.encoder_scheduler import scheduler_for
 from triolet.server.common.errors import GenerationError
 from triolet.server.engine.mask_state import MaskState
 from triolet.server.engine.messages import (
@@ -54,7 +54,7 @@ class StepLoop:
         self._runner = runner
         self._inbox = inbox
         self._publish = publish
-        self._scheduler = Scheduler(runner.capacity.limits)
+        self._scheduler = scheduler_for(runner.capacity.limits)
         self._pacer = Pacer(runner.capacity.step_seconds)
         self._settings: dict[int, SamplerSettings] = {}
         self._masked: dict[int, MaskState] = {}

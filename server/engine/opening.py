@@ -1,7 +1,7 @@
 """Fetches a model and reads all of it but the weights, which the step thread loads."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -14,32 +14,55 @@ from triolet.model.runtime.interface import Runner
 from triolet.server.common.errors import RequestError
 from triolet.server.common.sampling import Sampling
 from triolet.server.engine.options import EngineOptions
+from triolet.server.text.pooled_texts import TextTokenizer
 from triolet.server.text.prompts import PromptEncoder
 from triolet.server.text.tokenizer_files import load_tokenizer
 
 
-def read_model(
-    name: str, options: EngineOptions
-) -> tuple[Path, Callable[..., AbstractContextManager[Runner]], PromptEncoder, GenerationDefaults]:
-    """Its folder, the function that loads its weights, its tokenizer and its defaults."""
+@attrs.frozen
+class ModelFiles:
+    folder: Path
+    open_runner: Callable[..., AbstractContextManager[Runner]]  # loads the weights
+    encoder: PromptEncoder
+    defaults: GenerationDefaults
+    texts: TextTokenizer | None = None  # of a model that gives vectors
+    is_encoder: bool = False
+    weight_bytes: int = 0  # as they are stored
+
+
+def read_model(name: str, options: EngineOptions) -> ModelFiles:
     # Here, so that the seconds which torch takes to import are not spent on the event loop.
     from triolet.model.checkpoint.locate import find_checkpoint
+    from triolet.model.checkpoint.tensors import stored_bytes
     from triolet.model.runtime.loader import fetch_weights, open_runner
 
     checkpoint = find_checkpoint(name, options)
-    folder, tokenizer = checkpoint.folder, None
+    folder, tokenizer, decodes = checkpoint.folder, None, not checkpoint.is_encoder
     if checkpoint.has_tokenizer:
-        tokenizer = load_tokenizer(folder, options.chat_template)
+        tokenizer = load_tokenizer(folder, options.chat_template, decodes)
     defaults = read_defaults(folder, tokenizer.eos_token_id if tokenizer else None)
     try:
         Sampling(**defaults.sampling)
     except RequestError as error:
         raise LoadError(f"in the generation config of {folder}, {error}") from None
-    encoder = PromptEncoder(tokenizer, options.tool_call_parser, options.reasoning_parser)
-    encoder.log_formats()
+    encoder = PromptEncoder(tokenizer, options.tool_call_parser, options.reasoning_parser, decodes)
+    texts = None
+    if (pipeline := checkpoint.pipeline) is None:
+        encoder.log_formats()
+    else:
+        stated = tokenizer and tokenizer.model_max_length  # a huge number if it states none
+        length = options.max_model_len or pipeline.max_length or int(stated or 0) or None
+        checkpoint = attrs.evolve(
+            checkpoint, pipeline=(pipeline := attrs.evolve(pipeline, max_length=length))
+        )
+        texts = TextTokenizer(tokenizer, pipeline)
     defaults = attrs.evolve(defaults, end_tokens=defaults.end_tokens | encoder.end_tokens)
     # Last, so that nobody downloads a model only to have it refused.
     size = options.tensor_parallel_size
     member = from_torchrun(size) or Membership(size=size, local_size=size)
     fetch_weights(checkpoint, options, member)
-    return folder, partial(open_runner, checkpoint, options), encoder, defaults
+    stored = 0
+    with suppress(OSError):  # loading will say what is wrong
+        stored = 0 if options.load_format == "dummy" else stored_bytes(folder)
+    load = partial(open_runner, checkpoint, options)
+    return ModelFiles(folder, load, encoder, defaults, texts, checkpoint.is_encoder, stored)

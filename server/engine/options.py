@@ -1,5 +1,7 @@
 """The engine's options. Each is a keyword of `open_engine` and a flag of the command line."""
 
+from collections.abc import Sequence
+
 import attrs
 
 from triolet.model.options import ModelOptions
@@ -11,9 +13,18 @@ def _among(names: tuple[str, ...]) -> Validator:
     return must_be(f"one of {', '.join(names)}", attrs.validators.in_(names))
 
 
+def _names(_: object, __: object, given: Sequence[str]) -> None:
+    if not isinstance(given, Sequence) or not all(isinstance(name, str) for name in given):
+        raise TypeError
+
+
 @attrs.frozen(kw_only=True)
 class EngineOptions(ModelOptions):
-    served_model_name: str | None = option(None, "The model's name in the API. Default: MODEL.")
+    served_model_name: str | Sequence[str] | None = option(
+        None,
+        "The model's names in the API; replies have the first. Default: MODEL.",
+        must_be("a name, or a list of names", _names),
+    )
     chat_template: str | None = option(
         None, "A Jinja chat template, or a file that holds one, in place of the model's."
     )
@@ -27,6 +38,9 @@ class EngineOptions(ModelOptions):
         "How the model marks reasoning. Default: as its template does.",
         _among(REASONING_PARSERS),
     )
+    auto_truncate: bool = option(
+        False, "Cut a text that is too long to embed, rerank or classify, and do not refuse it."
+    )
     max_queued_requests: int = option(
         4096, "Sequences that may wait beyond --max-num-seqs before more are refused.", integer(0)
     )
@@ -36,3 +50,7 @@ class EngineOptions(ModelOptions):
         "The engine is unhealthy after a quarter of this.",
         positive(),
     )
+
+    def names_of(self, model: str) -> tuple[str, ...]:
+        given = self.served_model_name or model
+        return (given,) if isinstance(given, str) else tuple(dict.fromkeys(given))

@@ -78,13 +78,14 @@ class PromptEncoder:
         tokenizer: "PreTrainedTokenizerFast | None",
         tool_call_parser: str = "auto",
         reasoning_parser: str = "auto",
+        chats: bool = True,
     ) -> None:
         self.tokenizer = tokenizer
         self.backend = None if tokenizer is None else tokenizer.backend_tokenizer
         self.vocabulary = Vocabulary(self.backend)
         self._longest_token = 0 if tokenizer is None else max(map(len, tokenizer.get_vocab()))
         self._template = None
-        if tokenizer is not None and tokenizer.chat_template:
+        if chats and tokenizer is not None and tokenizer.chat_template:
             self._template = ChatTemplate(tokenizer, tool_call_parser, reasoning_parser)
 
     def log_formats(self) -> None:

@@ -19,11 +19,14 @@ logger = logging.getLogger("triolet.engine")
 _SAMPLES = ("Hello, big world!", "if x:\n    y = [1, 23]\n", "naïve 世界 🙂")
 
 
-def load_tokenizer(folder: Path, chat_template: str | None) -> "PreTrainedTokenizerFast":
+def load_tokenizer(
+    folder: Path, chat_template: str | None, decodes: bool = True
+) -> "PreTrainedTokenizerFast":
+    """One that never `decodes` a reply may lose case, accents and spaces, as BERT's does."""
     from jinja2 import TemplateSyntaxError
 
     try:
-        tokenizer = _load_checked(folder)
+        tokenizer = _load_checked(folder, decodes)
     except Exception as error:
         raise LoadError(f"cannot read the tokenizer in {folder}: {one_line(error)}") from error
     if chat_template is not None:
@@ -37,10 +40,12 @@ def load_tokenizer(folder: Path, chat_template: str | None) -> "PreTrainedTokeni
     return tokenizer  # type: ignore[no-any-return]
 
 
-def _load_checked(folder: Path) -> Any:
+def _load_checked(folder: Path, decodes: bool) -> Any:
     from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
     tokenizer = _load(AutoTokenizer, folder, mistral_format=False)
+    if not decodes:
+        return tokenizer
     if (garbled := _garbled(tokenizer)) and (folder / "tokenizer.json").exists():
         # The class that a checkpoint names builds its own pipeline, and some name the wrong one:
         # DeepSeek's Llama distills have a byte-level vocabulary, and name SentencePiece's.

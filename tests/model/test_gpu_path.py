@@ -38,7 +38,13 @@ from triolet.model.networks.transformer import Transformer
 from triolet.model.options import ModelOptions
 from triolet.model.runtime import backends, selfcheck, staging
 from triolet.model.runtime.device_memory import GpuMemory
-from triolet.model.runtime.interface import Draws, SamplerSettings, StepOutOfMemory, logit_bias
+from triolet.model.runtime.interface import (
+    Draws,
+    SamplerSettings,
+    Sharing,
+    StepOutOfMemory,
+    logit_bias,
+)
 from triolet.model.runtime.loader import Loader, open_runner
 from triolet.model.runtime.sizing import GIB, GRAPH_RESERVE, Demand
 from triolet.model.runtime.streams import CpuStream
@@ -268,6 +274,23 @@ def test_a_gpus_pool_is_no_larger_than_is_useful_and_leaves_room_for_the_graphs(
     assert sizes(256) == (2 * 256 * 2048 * 256, share)
     assert sizes(147456) == (share, share)
     assert sizes(147456, kv_cache_tokens=10**6)[1] == 70 * GIB - GRAPH_RESERVE
+
+
+def test_several_models_split_one_share_of_the_card(monkeypatch):
+    used, weights, demand = [0], [2 * GIB, 16 * GIB, 6 * GIB], Demand(GIB, 1000 * GIB)
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (80 * GIB - used[0], 80 * GIB))
+    monkeypatch.setattr(torch.cuda, "memory_reserved", lambda _: used[0])
+    monkeypatch.setattr(GpuMemory, "release_spare", lambda _: None)
+    used[0], pools = weights.pop(0), []  # an encoder, which has no pool
+    while weights:
+        sharing = Sharing(2, len(weights), sum(weights[1:]))
+        memory = GpuMemory(torch.device("cuda"), ModelOptions()).shared(sharing)
+        before = memory.free()
+        used[0] += weights.pop(0)
+        pools.append(memory.pool_bytes(demand, before)[0])
+        used[0] += pools[-1] + GRAPH_RESERVE
+    assert pools[0] == pools[1]
+    assert used[0] == 0.9 * 80 * GIB
 
 
 def test_an_old_card_gets_the_torch_kernels_unless_triton_was_named(monkeypatch, caplog):

@@ -13,6 +13,7 @@ import trio
 
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.costly import MIB, catalogue
+from tests.support.encoders import EMBEDDER, RERANKER
 from tests.support.processes import TRIOLET, open_child
 from tests.support.server import CHAT, Server, say
 
@@ -46,6 +47,10 @@ async def time_first_token(server):
     assert (await server.post(CHAT, body)).status == 200
 
 
+async def time_query(server):
+    assert (await server.post("/v1/embeddings", {"input": "Name a colour."})).status == 200
+
+
 async def probe(ask, server, delays, pause, done):
     while not done.is_set():
         began = time.perf_counter()
@@ -65,7 +70,9 @@ async def test_costly_neighbours():
     from transformers import AutoTokenizer
 
     tokenizer, worst = AutoTokenizer.from_pretrained(REAL_MODEL), {}
-    async with open_child(*TRIOLET, "serve", REAL_MODEL, "--port", "0") as child:
+    async with open_child(
+        *TRIOLET, "serve", REAL_MODEL, EMBEDDER, RERANKER, "--port", "0"
+    ) as child:
         server = Server(None, None, await child.address())
         process = psutil.Process(child.process.pid)
         context = (await server.get("/v1/models")).json["data"][0]["max_model_len"]
@@ -80,6 +87,7 @@ async def test_costly_neighbours():
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(probe, time_health, server, health, 0.02, done)
                 nursery.start_soon(probe, time_first_token, server, first, 0.5, done)
+                nursery.start_soon(probe, time_query, server, first, 0.5, done)
                 with trio.move_on_after(SECONDS):
                     await send_and_discard(server.address, request, statuses)
                 await trio.sleep(1)  # its release is part of its cost
@@ -88,7 +96,8 @@ async def test_costly_neighbours():
             row = f"{max(health):7.3f}  {max(first):11.3f}  {resident(process):9.0f}"
             print(f"{name:32} {statuses[0] if statuses else 'left':>6}  {row}", flush=True)
             assert expected is None or statuses in ([], [expected]), name
-            assert await server.metric("triolet_kv_cache_usage_perc") == 0
+            for model in (REAL_MODEL, EMBEDDER, RERANKER):
+                assert await server.metric("triolet_kv_cache_usage_perc", model_name=model) == 0
     health, first = map(max, zip(*worst.values(), strict=True))
     print(f"Worst /health: {health:.3f} s. Worst first token: {first:.3f} s.")
     assert health < HEALTH_LIMIT

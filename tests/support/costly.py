@@ -161,5 +161,21 @@ def catalogue(vocab_size, context, letter_a):
         ("detokenize 2M ids", "/detokenize", {"tokens": ids(2_000_000)}, 400),
         ("detokenize 1M ids", "/detokenize", {"tokens": ids(1_000_000)}, 200),
     ]
+    embed, rerank, page = "/v1/embeddings", "/v1/rerank", "word " * 250
+    entries += [
+        ("4,000 texts to embed", embed, {"input": [page] * 4000, "priority": -(2**63)}, 200),
+        ("4,000 vectors as text", embed, {"input": ["a"] * 4000}, 200),
+        ("4,000 long texts, cut", embed, {"input": [page * 6] * 4000, "truncate": True}, 200),
+        ("15 texts of one word", embed, {"input": ["a" * 2 * MIB] * 15, "truncate": True}, 200),
+        ("31 MiB of spaces to embed", embed, {"input": " " * 31 * MIB, "truncate": True}, 400),
+        ("2M ids to embed", embed, {"input": [[5] * 500] * 4000, "add_special_tokens": False}, 400),
+        ("2M texts", embed, {"input": [""] * 2_000_000}, 400),
+        (
+            "a long query, 4,000 times",
+            rerank,
+            {"query": page * 800, "documents": [page * 6] * 4000, "truncate": True},
+            200,
+        ),
+    ]
     for name, path, body, status in entries:
         yield name, path, json.dumps(body, ensure_ascii=False).encode(), status

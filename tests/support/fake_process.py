@@ -10,6 +10,7 @@ from tests.support.fake import FakeRunner, babble
 from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.server.cli.main import main
 from triolet.server.engine import engine
+from triolet.server.engine.opening import ModelFiles
 from triolet.server.text.prompts import PromptEncoder
 
 DIE, FREEZE = 1, 2
@@ -31,7 +32,7 @@ def _read_model(name, options):
     sizes = {"max_model_len": 16384, "kv_cache_tokens": 65536}
     runner = FakeRunner(_model, step_seconds=0.02, overlaps=name == OVERLAPPED, **sizes)
     opened = contextlib.nullcontext(runner)
-    return None, lambda check_stop, member: opened, PromptEncoder(None), GenerationDefaults()
+    return ModelFiles(None, lambda *_, **__: opened, PromptEncoder(None), GenerationDefaults())
 
 
 def install():

@@ -125,6 +125,7 @@ class CountTokens(_AnthropicErrors, Query):
     """Count the prompt tokens of a request to /v1/messages."""
 
     body_type = CountBody
+    task = "generate"
 
     def answer(self, body: JsonObject) -> JsonObject:
         return {"input_tokens": len(count(self.core, _chat(read(CountBody, body))))}

@@ -6,12 +6,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
+from triolet.model.runtime.interface import Vectors
 from triolet.server.api.dialects.fields import JsonObject, Refused, refuse
 from triolet.server.api.encoding import LazyText, to_json
 from triolet.server.api.errors import ApiError
+from triolet.server.api.models import Models
 from triolet.server.common.errors import invalid
 from triolet.server.common.output import Chunk
-from triolet.server.engine.core import EngineCore
+from triolet.server.engine.core import AnyInputs
+from triolet.server.engine.pooling import PoolingInputs, Task
 from triolet.server.engine.request import Inputs, Request
 
 
@@ -33,10 +36,12 @@ class Endpoint(ABC):
     body_type: ClassVar[type]
     refused: ClassVar[Mapping[str, Refused]] = {}
     id_prefix: ClassVar[str] = "req-"
+    task: ClassVar[Task | None] = None  # that its model must be able to do
     is_large = False  # it is read in a thread for large requests
 
-    def __init__(self, core: EngineCore, request_id: str) -> None:
-        self.core = core
+    def __init__(self, models: Models, request_id: str) -> None:
+        self.core = models.default(self.task)  # until `check` has seen which one the body names
+        self._models = models
         self.id = request_id
         self.created = int(time.time())
         self.spellings: dict[str, str] = {}  # the client's name for a field, by the engine's
@@ -44,8 +49,7 @@ class Endpoint(ABC):
     def check(self, body: JsonObject) -> None:
         if (model := body.get("model")) is not None and not isinstance(model, str):
             raise invalid("model", "must be a string")
-        if model:
-            check_model(model, self.core)
+        self.core = self._models.choose(model, self.task)
         refuse(body, self.refused)
 
     def abandon(self) -> None:  # noqa: B027
@@ -71,20 +75,32 @@ class Query(Endpoint):
         """Runs off the event loop."""
 
 
-class Dialect(Endpoint):
+class ModelRoute(Endpoint):
+    """A route that runs the model."""
+
+    request: Request  # set before anything is serialized
+    echoed_bytes = 0  # of the body, which the reply repeats and so keeps
+
+    @abstractmethod
+    def read(self, body: JsonObject) -> AnyInputs:
+        """Runs off the event loop."""
+
+    def build(self, body: JsonObject) -> Request:
+        return self.core.build(self.read(body))
+
+
+class Dialect(ModelRoute):
     """A route that generates: it parses its body into `Inputs`, and serializes the chunks.
 
     Streamed, it is asked for `opening`, `frames` and then `closing` or `error_frames`.
     """
 
     heartbeat: ClassVar[str] = ": heartbeat\n\n"
-    request: Request  # set before anything is serialized
+    task = "generate"
     stream = False  # set by `read`
-    echoed_bytes = 0  # of the body, which the reply repeats and so keeps
 
     @abstractmethod
-    def read(self, body: JsonObject) -> Inputs:
-        """Runs off the event loop."""
+    def read(self, body: JsonObject) -> Inputs: ...
 
     def opening(self) -> LazyText:
         return ""
@@ -103,7 +119,12 @@ class Dialect(Endpoint):
         """For `json_pieces`."""
 
 
-def check_model(model: str, core: EngineCore) -> None:
-    if model != core.name:
-        message = f"The model {model[:200]!r} does not exist. This server has {core.name!r}."
-        raise ApiError(404, message, param="model", code="model_not_found")
+class PoolingRoute(ModelRoute):
+    """A route whose reply is made from a vector for each text."""
+
+    @abstractmethod
+    def read(self, body: JsonObject) -> PoolingInputs: ...
+
+    @abstractmethod
+    def whole(self, vectors: Sequence[Vectors]) -> JsonObject:
+        """For `json_pieces`."""

@@ -10,8 +10,8 @@ import attrs
 from triolet.server.api.dialects.base import Dialect, new_id
 from triolet.server.api.dialects.fields import JsonObject
 from triolet.server.api.encoding import LazyText
+from triolet.server.api.models import Models
 from triolet.server.common.output import Chunk
-from triolet.server.engine.core import EngineCore
 
 BlockKind = Literal["reasoning", "text", "call"]
 
@@ -41,8 +41,8 @@ class BlockDialect(Dialect):
 
     last: Chunk
 
-    def __init__(self, core: EngineCore, request_id: str) -> None:
-        super().__init__(core, request_id)
+    def __init__(self, models: Models, request_id: str) -> None:
+        super().__init__(models, request_id)
         self.blocks: list[ContentBlock] = []
 
     @abstractmethod

@@ -12,10 +12,10 @@ from triolet.server.api.dialects.fields import JsonObject, Refused, read
 from triolet.server.api.dialects.sampling_fields import SamplingFields, sampling_of
 from triolet.server.api.encoding import Items, LazyText, json_pieces, to_json
 from triolet.server.api.errors import ApiError
+from triolet.server.api.models import Models
 from triolet.server.common.errors import invalid
 from triolet.server.common.logprobs import Logprob
 from triolet.server.common.output import Chunk, Usage, fold
-from triolet.server.engine.core import EngineCore
 from triolet.server.engine.request import Inputs
 from triolet.server.text.prompts import Prompt
 
@@ -102,8 +102,8 @@ class OpenAiDialect(Dialect):
     null_in_reply: ClassVar[Mapping[str, None]] = {}
     null_in_choice: ClassVar[Mapping[str, None]] = {"token_ids": None}
 
-    def __init__(self, core: EngineCore, request_id: str) -> None:
-        super().__init__(core, request_id)
+    def __init__(self, models: Models, request_id: str) -> None:
+        super().__init__(models, request_id)
         self._usages: dict[int, Usage] = {}
 
     def _inputs(self, fields: SharedFields, prompts: Sequence[Prompt], **sampling: Any) -> Inputs:

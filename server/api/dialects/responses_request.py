@@ -72,6 +72,7 @@ class InputTokens(ResponsesEndpoint, Query):
     """Count the tokens that a request to /v1/responses would give the model."""
 
     body_type = PromptFields
+    task = "generate"
 
     def answer(self, body: JsonObject) -> JsonObject:
         chat, _, _ = self._prompt(read(PromptFields, body))

@@ -7,8 +7,10 @@ import pytest
 import trio
 from click.testing import CliRunner
 
-from tests.support.fake import FakeRunner
-from tests.support.server import open_fake_server
+import triolet
+from tests.support.encoders import save_encoder
+from tests.support.fake import FakeRunner, open_fake_engine
+from tests.support.server import open_fake_server, open_server
 from triolet.scheduler.batch import FAILED
 from triolet.server.bench.results import Percentiles, summarise
 from triolet.server.bench.rounds import Round, Timing
@@ -40,6 +42,22 @@ async def test_two_servers_give_a_table_json_and_a_chart(tmp_path):
         assert f"| {entry['tokens_per_second']:.1f} " in line
     labels = [node.text for node in ElementTree.parse(tmp_path / "all.svg").iter()]
     assert labels.count("a<b") == 2
+
+
+async def test_each_workload_goes_to_the_model_that_can_do_it(tmp_path):
+    async with (
+        triolet.open_engine(save_encoder(tmp_path)) as embedder,
+        open_fake_engine() as chat,
+        open_server([embedder, chat]) as server,
+    ):
+        workloads = "-w", "clients=2,requests=5,texts=3,input=9", "-w", "output=4"
+        result = await bench(server.address.url, *workloads, "--json", tmp_path / "all.json")
+        assert result.exit_code == 0, result.output
+        labels = {"finished_reason": "stop", "model_name": embedder.model_name}
+        assert await server.metric("triolet_request_success_total", **labels) == 8 * 4 + 3 * 15
+    embedding, generating = json.loads((tmp_path / "all.json").read_text())
+    assert f"| {embedding['texts_per_second']:.1f} texts" in result.output
+    assert generating["texts_per_second"] is None
 
 
 async def test_aborted_requests_really_disconnect():

@@ -7,6 +7,7 @@ from tests.support.fake import open_fake_engine
 from tests.support.fake_process import DIE
 from tests.support.hosts import happens
 from tests.support.processes import FAKE_TRIOLET, ROOT, open_child
+from triolet.server.api.models import Models
 from triolet.server.batch import lines as reading
 from triolet.server.batch.ledger import open_ledger
 from triolet.server.batch.lines import BatchError, read_lines
@@ -28,7 +29,7 @@ async def run(source, target):
         ledger.resume(read_lines(source))
         async with open_fake_engine() as engine:
             left = (line for line in read_lines(source) if line not in ledger)
-            await answer_all(core_of(engine), left, ledger.add)
+            await answer_all(Models([core_of(engine)]), left, ledger.add)
     return records_in(target)
 
 

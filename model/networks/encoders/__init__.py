@@ -1,0 +1,1 @@
+"""Models in which every token sees every other: embedders, rerankers and classifiers."""

@@ -1,0 +1,74 @@
+"""Several models on one command line: which flags go to which, and their names."""
+
+import shlex
+from collections.abc import Mapping, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+import click
+
+from triolet.server.cli.flags import flags_of, options_from
+from triolet.server.cli.spellings import SPELLINGS, Forgiving
+from triolet.server.engine.options import EngineOptions
+
+# These describe one checkpoint, so they go to the first model alone.
+FIRST_ONLY = (
+    "served_model_name",
+    "revision",
+    "model_impl",
+    "chat_template",
+    "tool_call_parser",
+    "reasoning_parser",
+    "quantization",
+    "tensor_parallel_size",
+    "max_model_len",
+    "kv_cache_tokens",
+    "kv_cache_dtype",
+)
+_NAME_FLAG = "--served-model-name"
+
+
+class WithNames(Forgiving):
+    """As in vLLM, all the words after --served-model-name are names, if a model came first."""
+
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        flags = [at for at, word in enumerate(args) if _is_name_flag(word)]
+        more: list[str] = []
+        if flags and not args[0].startswith("-"):
+            first = flags[-1] + 2
+            more = list(takewhile(lambda word: not word.startswith("-"), args[first:]))
+            args = args[:first] + args[first + len(more) :]
+        rest = super().parse_args(ctx, args)
+        if more:
+            ctx.params["served_model_name"] = (ctx.params["served_model_name"], *more)
+        return rest
+
+
+def _is_name_flag(word: str) -> bool:
+    return SPELLINGS.get(word := word.replace("_", "-"), word) == _NAME_FLAG
+
+
+@click.command(cls=WithNames, add_help_option=False)
+@click.argument("model")
+@flags_of(EngineOptions)
+def _one_model(**_: Any) -> None:
+    """Parses a model that is quoted together with flags of its own."""
+
+
+def models_from(given: Sequence[str], flags: Mapping[str, Any]) -> list[tuple[str, EngineOptions]]:
+    models = []
+    for index, model in enumerate(given):
+        own = {name: flags[name] for name in flags if not index or name not in FIRST_ONLY}
+        if " -" in model and not Path(model).expanduser().exists():
+            try:
+                quoted = _one_model.make_context("MODEL", shlex.split(model)).params
+            except ValueError as error:
+                raise click.UsageError(f"{model!r} cannot be split into words: {error}") from error
+            own |= {name: value for name, value in quoted.items() if value is not None}
+            model = quoted["model"]
+        models.append((model, options_from(EngineOptions, own)))
+    names = [name for model, options in models for name in options.names_of(model)]
+    if repeated := [name for name in names if names.count(name) > 1]:
+        raise click.UsageError(f"two models are named {repeated[0]!r}; give one a {_NAME_FLAG}")
+    return models

@@ -1,0 +1,37 @@
+"""Several models on one command line."""
+
+import click
+import pytest
+
+from triolet.server.cli.models import models_from
+from triolet.server.cli.serve import serve
+
+
+def parsed(*words):
+    flags = serve.make_context("serve", list(words)).params
+    return models_from(flags.pop("models"), flags)
+
+
+def test_a_checkpoints_flags_go_to_the_first_model_and_the_rest_to_all():
+    flags = "--quantization", "int4", "--max-num-seqs", "8"
+    (_, first), (_, second), (name, third) = parsed("a", "b", "c --quantization int8", *flags)
+    assert [each.quantization for each in (first, second, third)] == ["int4", None, "int8"]
+    assert [each.max_num_seqs for each in (first, second, third)] == [8, 8, 8]
+    assert name == "c"
+
+
+@pytest.mark.parametrize(
+    ("words", "names"),
+    [
+        (["a", "--served-model-name", "x", "y", "--port", "1"], [("x", "y")]),
+        (["--served-model-name", "x", "a"], [("x",)]),
+        (["a", "b --served-model-name y z"], [("a",), ("y", "z")]),
+    ],
+)
+def test_names(words, names):
+    assert [options.names_of(model) for model, options in parsed(*words)] == names
+
+
+def test_two_models_cannot_share_a_name():
+    with pytest.raises(click.UsageError, match="two models are named 'a'"):
+        parsed("a", "b --served-model-name a")
