@@ -15,6 +15,10 @@ FIRST_WINDOW, LARGEST_WINDOW = 256, 2**18  # characters of a string that one cal
 
 _LONGEST_ESCAPE = len(r"\ud83d\ude42")
 _SPACE = re.compile(r"[ \t\n\r]{0,65536}")
+# Ids or short, plain strings, each with its comma. It matches only what is valid.
+_RUN = re.compile(
+    r'(?:[ \t\n\r]{0,64}+(?:0|-?[1-9][0-9]{0,17}+|"[^"\\\x00-\x1f]{0,64}+"),){2,1024}+'
+)
 _scalar = json.JSONDecoder().raw_decode
 
 
@@ -36,6 +40,10 @@ def _value(text: str, at: int) -> tuple[Any, int]:
     closer, at = "]" if opener == "[" else "}", _skip(text, at + 1)
     while container or not text.startswith(closer, at):
         if opener == "[":
+            while run := _RUN.match(text, at):  # one by one, 2M of them would take seconds
+                check_cancelled()
+                container += json.loads(f"[{run[0][:-1]}]")
+                at = _skip(text, run.end())
             value, at = _value(text, at)
             container.append(value)
         else:

@@ -53,6 +53,22 @@ def test_json_in_slices_is_json(value, ascii_only, indent, damage):
     check_sliced_json(text)
 
 
+ITEMS = ["0", "-0", "-7", "01", "1.5", "9" * 30, '""', '"a,"', r'"\","', '"\t"', "[]", "", "]"]
+
+
+@given(st.lists(st.sampled_from(ITEMS[:3] * 4 + ITEMS)), st.sampled_from([",", ", ", " ,\n"]))
+def test_runs_of_ids_and_short_strings_are_json_too(items, comma):
+    check_sliced_json(f"[{comma.join(items)}]")
+
+
+@pytest.mark.parametrize("item", [12, "a"])
+def test_ids_and_short_strings_are_read_many_at_a_time(item, monkeypatch):
+    calls = []
+    monkeypatch.setattr(json_slices, "check_cancelled", lambda: calls.append(None))
+    assert json_slices.parse_in_slices(json.dumps([item] * 10_000)) == [item] * 10_000
+    assert 5 < len(calls) < 50
+
+
 @given(st.lists(st.text("aé中🙂"), min_size=1))
 def test_a_string_built_in_slices_is_like_any_other(pieces):
     whole = "".join(pieces)
