@@ -2,7 +2,7 @@
 
 import shlex
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -33,9 +33,9 @@ class WithNames(Forgiving):
     """As in vLLM, all the words after --served-model-name are names, if a model came first."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        flags = [at for at, word in enumerate(args) if _is_name_flag(word)]
+        flags = [at for at, word in enumerate(args) if _respelled(word) == _NAME_FLAG]
         more: list[str] = []
-        if flags and not args[0].startswith("-"):
+        if flags and self._has_a_model(args[: flags[-1]]):
             first = flags[-1] + 2
             more = list(takewhile(lambda word: not word.startswith("-"), args[first:]))
             args = args[:first] + args[first + len(more) :]
@@ -44,9 +44,17 @@ class WithNames(Forgiving):
             ctx.params["served_model_name"] = (ctx.params["served_model_name"], *more)
         return rest
 
+    def _has_a_model(self, words: list[str]) -> bool:
+        options = [each for each in self.params if isinstance(each, click.Option)]
+        with_value = {flag for each in options if not each.is_flag for flag in each.opts}
+        return any(
+            not word.startswith("-") and _respelled(before) not in with_value
+            for before, word in pairwise(["", *words])
+        )
 
-def _is_name_flag(word: str) -> bool:
-    return SPELLINGS.get(word := word.replace("_", "-"), word) == _NAME_FLAG
+
+def _respelled(word: str) -> str:
+    return SPELLINGS.get(word := word.replace("_", "-"), word)
 
 
 @click.command(cls=WithNames, add_help_option=False)

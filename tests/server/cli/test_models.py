@@ -25,6 +25,9 @@ def test_a_checkpoints_flags_go_to_the_first_model_and_the_rest_to_all():
     [
         (["a", "--served-model-name", "x", "y", "--port", "1"], [("x", "y")]),
         (["--served-model-name", "x", "a"], [("x",)]),
+        (["--port", "1", "a", "--served-model-name", "x", "y"], [("x", "y")]),
+        (["--enforce-eager", "a", "--model-name", "x", "y"], [("x", "y")]),
+        (["--server_port", "1", "--served-model-name", "x", "a"], [("x",)]),
         (["a", "b --served-model-name y z"], [("a",), ("y", "z")]),
     ],
 )
