@@ -47,7 +47,8 @@ def tasks_of(pipeline: Pipeline | None, capacity: Capacity) -> Mapping[Task, boo
     elif pipeline is not None:
         is_reranker = len(pipeline.labels) == 1
         tasks = {"rerank": True, "score": True} if is_reranker else {}
-        tasks["classify"] = not is_reranker
+        if not (is_reranker and pipeline.messages):  # a template for pairs may drop a lone text
+            tasks["classify"] = not is_reranker
     if capacity.generates:
         tasks["generate"] = pipeline is None
     return tasks

@@ -226,6 +226,17 @@ class TextTokenizer:
             return Tokenized(tokens)
         if given.side == "left":
             raise invalid("truncation_side", "must be right for this model, which has a template")
+        if len(pieces) == 2:
+            # Or a long query would push out every document, and all would get one score.
+            parts = [piece.tokens for piece in pieces]
+            if (room := limit - len(self._render(["", ""], given.prompt))) < len(parts):
+                cause = f"The template and its instruction take {limit - room} of {limit} tokens"
+                param = "truncate_prompt_tokens" if given.keep else "instruction"
+                raise RequestError(f"{cause}, which leaves no room for the texts.", param)
+            if len(query := _longest_first(parts, room, "right")[0]) < len(parts[0]):
+                tokens = self._render([self._tokenizer.decode(query), texts[1]], given.prompt)
+        if len(tokens) <= limit:
+            return Tokenized(tokens)
         # The model answers at the template's end, so that must stay.
         return Tokenized(tokens[: _room(limit, len(self._template_end))] + self._template_end)
 

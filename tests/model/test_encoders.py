@@ -23,6 +23,7 @@ from tests.support.fake import assert_idle
 from tests.support.server import open_server
 from tests.support.tokenizer import EOS, byte_tokenizer
 from triolet.model.runtime.encoder_runner import EncoderRunner
+from triolet.server.engine.engine import core_of
 from triolet.server.engine.pacing import Pacer
 
 TEXTS = [*texts_of(1, 40, 17, 126), "a [PAD] b"]  # RoBERTa does not count padding's position
@@ -178,7 +179,7 @@ JUDGE = (
 )
 
 
-async def test_a_decoder_reranks_by_two_logits_and_still_generates(tmp_path):
+def save_judge(tmp_path):
     from sentence_transformers import CrossEncoder
     from sentence_transformers.cross_encoder import modules
 
@@ -189,6 +190,28 @@ async def test_a_decoder_reranks_by_two_logits_and_still_generates(tmp_path):
     CrossEncoder(modules=layers, prompts={"query": "Judge."}, default_prompt_name="query").save(
         str(tmp_path), create_model_card=False
     )
+    return tmp_path
+
+
+async def test_a_long_query_does_not_push_the_documents_out_of_a_template(tmp_path):
+    options = {"dtype": "float32", "max_model_len": 80}
+    async with triolet.open_engine(save_judge(tmp_path), **options) as engine:
+        cut = await engine.rerank("q" * 200, ["rain", "snow"], truncate=True)
+        kept = 80 - len("<system>Judge.\n<query>\n<document>rain\n_verdict:")
+        assert cut == await engine.rerank("q" * kept, ["rain", "snow"])
+        assert cut[0].score > cut[1].score
+    async with triolet.open_engine(tmp_path, max_model_len=40) as engine:
+        with pytest.raises(triolet.RequestError, match="no room for the texts"):
+            await engine.rerank("q", ["rain"], truncate=True)
+
+
+async def test_a_reranker_with_a_template_for_pairs_does_not_classify(tmp_path):
+    async with triolet.open_engine(save_judge(tmp_path)) as engine:
+        assert list(core_of(engine).tasks) == ["rerank", "score", "generate"]
+
+
+async def test_a_decoder_reranks_by_two_logits_and_still_generates(tmp_path):
+    save_judge(tmp_path)
     expected = reference_scores(tmp_path, [("why", text) for text in TEXTS[:3]])
     greedy = triolet.Sampling(max_tokens=30, temperature=0, ignore_eos=True)
     async with triolet.open_engine(tmp_path, dtype="float32") as engine:
