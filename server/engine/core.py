@@ -99,7 +99,8 @@ class EngineCore:
     def build(self, inputs: AnyInputs) -> Request:
         """The first half of `prepare`, which runs off the event loop."""
         if isinstance(inputs, PoolingInputs):
-            self._bridge.check_size(len(inputs.texts.texts), inputs.texts.param)
+            count = sum(len(each.texts) for each in inputs.fields)
+            self._bridge.check_size(count, inputs.texts.param)
             return self.pooler.build_request(inputs)
         self.require("generate")
         self._bridge.check_size(len(inputs.prompts) * inputs.n)

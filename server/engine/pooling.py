@@ -3,6 +3,7 @@
 import math
 from array import array
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Literal, NamedTuple
 
 import attrs
@@ -30,6 +31,11 @@ class PoolingInputs:
     texts: Texts
     priority: int = 0
     cache_salt: str | None = None
+    leading: Texts | None = None  # of another field, whose vectors come first
+
+    @property
+    def fields(self) -> list[Texts]:
+        return [self.leading, self.texts] if self.leading else [self.texts]
 
 
 class Ranked(NamedTuple):
@@ -89,8 +95,9 @@ class Pooler:
         """Runs off the event loop."""
         sampling = Sampling(max_tokens=0, priority=inputs.priority, cache_salt=inputs.cache_salt)
         limits, salt, jobs, total = self.capacity.limits, inputs.cache_salt or "", list[Job](), 0
-        found = self.tokenizer.tokenize(inputs.texts, self.max_length, self.capacity.vocab_size)
-        for tokens, types, unpooled in found:
+        length, vocab_size = self.max_length, self.capacity.vocab_size
+        found = (self.tokenizer.tokenize(texts, length, vocab_size) for texts in inputs.fields)
+        for tokens, types, unpooled in chain.from_iterable(found):
             if (total := total + len(tokens)) > MAX_PROMPT_TOKENS and jobs:
                 raise invalid(
                     inputs.texts.param, f"has more than {MAX_PROMPT_TOKENS} tokens in all"

@@ -83,14 +83,15 @@ class Rerank(_ScoreRoute):
         fields = read(RerankBody, body)
         self._top_n = fields.top_k if fields.top_n is None else fields.top_n
         if (self._top_n or 0) < 0:
-            raise invalid("top_n", "must be 1 or more, or 0 for all")
+            param = "top_k" if fields.top_n is None else "top_n"
+            raise invalid(param, "must be 1 or more, or 0 for all")
         if fields.max_tokens_per_doc is not None and fields.max_tokens_per_doc < 1:
             raise invalid("max_tokens_per_doc", "must be 1 or more")
         given = [each.get("text") if isinstance(each, dict) else each for each in fields.documents]
         texts = _strings(given, "documents")
         self._documents = texts if fields.return_documents else None
         self.echoed_bytes = sum(map(str.__sizeof__, self._documents or ()))
-        if fields.max_tokens_per_doc is not None and fields.truncate is None:
+        if fields.max_tokens_per_doc and fields.truncate is None and fields.truncation is None:
             fields = attrs.evolve(fields, truncate=True)  # as at Cohere, the pair must then fit
         return self._scored(
             fields,
@@ -130,8 +131,10 @@ class Score(_ScoreRoute):
         if "rerank" in self.core.tasks:
             pairs = {"queries": firsts, "query_param": names[0], "param": names[1]}
             return self._scored(fields, fields.instruction, texts=seconds, **pairs)
-        self._firsts, both = len(firsts), f"({names[0]} + {names[1]})"
-        return self._scored(fields, fields.instruction, texts=firsts + seconds, param=both)
+        self._firsts = len(firsts)
+        inputs = self._scored(fields, fields.instruction, texts=seconds, param=names[1])
+        leading = attrs.evolve(inputs.texts, texts=firsts, param=names[0])
+        return attrs.evolve(inputs, leading=leading)
 
     def whole(self, vectors: Sequence[Vectors]) -> JsonObject:
         return self._reply(

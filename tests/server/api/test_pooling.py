@@ -117,6 +117,15 @@ BAD = [
     (RERANK, {"query": "a", "documents": ["a"], "top_n": -1}, "top_n", "1 or more"),
     (RERANK, {"query": "a", "documents": ["a"], "model": "mini"}, "model", "Use 'judge'"),
     (SCORE, {"text_1": ["a", "b"], "text_2": TEXTS}, "text_1", "as many as text_2"),
+    (SCORE, {"text_1": "a", "text_2": ["a", LONG], "model": "mini"}, "text_2", " text_2[1] has"),
+    (SCORE, {"queries": LONG, "documents": "a", "model": "mini"}, "queries", " queries[0] has"),
+    (RERANK, {"query": "a", "documents": ["a"], "top_k": -1}, "top_k", "1 or more"),
+    (
+        RERANK,
+        {"query": LONG, "documents": ["a"], "max_tokens_per_doc": 5, "truncation": False},
+        "documents",
+        "documents[0] with query",
+    ),
     (CHAT, {"messages": say(), "model": "alias"}, "model", "Use 'fake'"),
 ]
 
