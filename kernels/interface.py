@@ -164,6 +164,15 @@ class BatchLayout:
     # [rows]: attention looks ahead too, to the positions before this one, and at most as far as a
     # window reaches back. It never falls within a sequence. Not for latent attention.
     ends: Tensor | None = None
+    # The rest are for the network, and no kernel reads them.
+    rotary_rows: Tensor | None = None  # [rows]: in the table of angles, in place of the positions
+    coordinates: Tensor | None = None  # [rows, 3]: rotary positions in time, height and width
+    image_rows: Tensor | None = None  # [rows]: in the pool of encoded rows
+
+    @property
+    def for_rotating(self) -> "BatchLayout":
+        """The layout to give `rotate_and_store`."""
+        return self if self.rotary_rows is None else attrs.evolve(self, positions=self.rotary_rows)
 
     def of(self, attention: Attention) -> "BatchLayout":
         """The layout whose tables index that layer's cache."""

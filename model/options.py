@@ -1,10 +1,12 @@
 """The options that decide how a model is loaded and run. Each is a flag and a keyword."""
 
-from typing import Literal
+import json
+from collections.abc import Mapping
+from typing import Any, Literal
 
 import attrs
 
-from triolet.model.validators import integer, one_of, option, positive
+from triolet.model.validators import integer, must_be, one_of, option, positive
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
 KernelChoice = Literal["auto", "cpu", "triton", "torch"]
@@ -13,6 +15,10 @@ LoadFormat = Literal["auto", "dummy"]
 ModelImpl = Literal["auto", "native", "transformers"]
 Quantization = Literal["int8", "int4"]
 Speculation = Literal["off", "ngram"]
+
+
+def _as_object(given: str | Mapping[str, Any] | None) -> dict[str, Any]:
+    return {**(json.loads(given) if isinstance(given, str) else given or {})}
 
 
 @attrs.frozen(kw_only=True)
@@ -67,3 +73,13 @@ class ModelOptions:
         "Default: ngram on a CPU, off on a GPU.",
         one_of(Speculation),
     )
+    language_model_only: bool = option(False, "Leave out the vision tower, and read no images.")
+    mm_processor_kwargs: str | Mapping[str, Any] | None = option(
+        None,
+        "Settings of the model's image processor, as JSON, such as its size.",
+        must_be("a JSON object", lambda _, __, given: _as_object(given)),
+    )
+
+    @property
+    def processor_settings(self) -> dict[str, Any]:
+        return _as_object(self.mm_processor_kwargs)

@@ -21,6 +21,25 @@ DEAD_END = -2
 Ending = Literal["stop", "length", "error", "dead end"]
 
 
+class Tile(NamedTuple):
+    """An image, or a part of one, that the vision tower encodes into a run of a prompt's rows."""
+
+    start: int
+    length: int
+    grid: tuple[int, int]  # its rows and columns of patches
+    digest: bytes  # of its content and the request's salt
+    shift: int = 0  # by which rotary positions lag after it
+    pixels: Any = None
+
+    @property
+    def end(self) -> int:
+        return self.start + self.length
+
+    @property
+    def patches(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+
 @attrs.frozen
 class Job:
     """What the scheduler needs to know of a sequence. The choices of one prompt share it."""
@@ -35,6 +54,7 @@ class Job:
     pooled: bool = False
     token_types: bytes = b""  # one for each token, unless all are 0
     unpooled: int = 0  # this many of the first tokens are read, but left out of the pooling
+    tiles: tuple[Tile, ...] = ()  # in order. The prompt does not end in one
 
 
 class Span(NamedTuple):
@@ -74,6 +94,23 @@ class TextStep(NamedTuple):
     places: range = range(0)  # with a slot: those that this step computes
 
 
+class TileStep(NamedTuple):
+    """The tower's work on one tile, in places as for a `TextStep`. It runs before the spans."""
+
+    sequence_id: int
+    tile: Tile
+    slot: int
+    places: range
+    blocks: tuple[int, ...]  # where its encoded rows go
+
+
+class TileRows(NamedTuple):
+    """The last tile that begins at or before a span. No other begins inside the span."""
+
+    tile: Tile
+    blocks: tuple[int, ...]  # of its encoded rows; none if the span is past it
+
+
 @attrs.frozen
 class Batch:
     """A step's spans, as columns. A snapshot: nothing that happens later changes it."""
@@ -89,6 +126,9 @@ class Batch:
     states: tuple[StateStep, ...] = attrs.field(default=(), kw_only=True)
     # Only for an encoder, in place of starts, tokens and blocks. Whole texts come first.
     texts: tuple[TextStep, ...] = attrs.field(default=(), kw_only=True)
+    # Only for a model that reads images. A batch may have pieces of tiles and no span.
+    tile_steps: tuple[TileStep, ...] = attrs.field(default=(), kw_only=True)
+    tile_rows: tuple[TileRows | None, ...] = attrs.field(default=(), kw_only=True)
     only_pooled: bool = attrs.field(default=False, kw_only=True)  # so no row needs a token drawn
     number: int = attrs.field(default=0, kw_only=True)
     # Sequences that left the queue for the first time.
@@ -101,6 +141,9 @@ class Batch:
 
     def __len__(self) -> int:
         return len(self.sequence_ids)
+
+    def __bool__(self) -> bool:
+        return bool(self.sequence_ids or self.tile_steps)
 
     def span(self, index: int) -> Span:
         return Span(
@@ -130,6 +173,20 @@ class Progress(NamedTuple):
     endings: tuple[Ending | None, ...] = ()
 
 
+@attrs.frozen(kw_only=True)
+class TowerLimits:
+    passes: int  # over a tile's patches
+    group: int  # patches for each token; a piece has whole groups
+    slots: int  # for the tiles that are being encoded
+    blocks: int  # of encoded rows; enough for the largest tile
+    cost: float  # of one patch in one pass, in the unit of budget.py
+    attention_cost: float  # and more for each patch that it attends to
+    # Unless this is 0, a tile's rows see each other, so they go in one step, which keeps this
+    # many rows spare for them.
+    whole_rows: int = 0
+    has_axes: bool = False  # a row's rotary position is three coordinates
+
+
 @attrs.frozen
 class Limits:
     num_blocks: int
@@ -143,6 +200,11 @@ class Limits:
     num_states: int = 0  # slots for recurrent states and their snapshots
     encoder_passes: int = 0  # over a text's tokens; 0 for a decoder
     num_text_slots: int = 0  # for the texts that an encoder takes several steps over
+    tower: TowerLimits | None = None
+
+    @property
+    def whole_rows(self) -> int:
+        return self.tower.whole_rows if self.tower else 0
 
 
 @attrs.frozen(kw_only=True)
@@ -167,3 +229,7 @@ class Statistics:
     window_blocks_total: int = 0
     states_used: int = 0
     states_total: int = 0
+    # All 0 unless the model reads images.
+    image_slots_used: int = 0  # by tiles that are being encoded
+    image_blocks_used: int = 0  # by encoded rows that a sequence has yet to read
+    encoded_tiles: int = 0

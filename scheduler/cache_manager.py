@@ -9,6 +9,7 @@ from triolet.arithmetic import ceil_div
 from triolet.scheduler.batch import Batch, Limits
 from triolet.scheduler.block_pool import BlockPool
 from triolet.scheduler.cache_kind import CacheKind
+from triolet.scheduler.image_slots import ImageSlots
 from triolet.scheduler.sequence import Sequence
 from triolet.scheduler.state_slots import StateSlots
 from triolet.scheduler.window_blocks import WindowBlocks
@@ -29,6 +30,7 @@ class CacheManager:
         self.pool = BlockPool(limits.num_blocks)
         self.windows = WindowBlocks(limits) if limits.window else None
         self.states = StateSlots(limits) if limits.num_states else None
+        self.images = ImageSlots(limits.tower, limits.block_size) if limits.tower else None
         self.kinds: list[CacheKind] = [kind for kind in (self.windows, self.states) if kind]
         self.hit_tokens = 0  # of prompts, since the start
         self._size = limits.block_size
@@ -58,6 +60,8 @@ class CacheManager:
     def release(self, sequence: Sequence) -> None:
         for kind in self.kinds:
             kind.release(sequence)
+        if self.images:
+            self.images.release(sequence)
         self.pool.release(sequence.blocks)
         sequence.blocks = ()
 
@@ -80,6 +84,8 @@ class CacheManager:
         sequence.blocks += tuple([self.pool.share(sequence.digest(at)) for at in range(had, point)])
         sequence.resumed_at = point
         sequence.launched = sequence.computed = point * size
+        if self.images:
+            self.images.release_if_passed(sequence)
         if len(sequence.tokens) == sequence.prompt_length:
             # After a preemption, the same tokens must not count twice.
             gain = min((point - had) * size, max(0, sequence.computed - sequence.cached_tokens))
@@ -112,6 +118,10 @@ class CacheManager:
         for kind in self.kinds:
             sequences = [running[key] for key in batch.sequence_ids]
             batch = attrs.evolve(batch, **kind.columns(sequences, batch))
+        if self.images:
+            sequences = [running[key] for key in batch.sequence_ids]
+            rows = tuple(map(self.images.rows_of, sequences, batch.starts))
+            batch = attrs.evolve(batch, tile_rows=rows)
         return batch
 
     def mark_computed(self, sequence: Sequence, computed: int) -> None:

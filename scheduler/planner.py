@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from triolet.arithmetic import ceil_div
-from triolet.scheduler.batch import PLACEHOLDER, Batch, Limits, Span, SpanFields
+from triolet.scheduler.batch import PLACEHOLDER, Batch, Limits, Span, SpanFields, TileStep
 from triolet.scheduler.budget import SMALLEST_CHUNK, TILE_ROWS, Budget, cost_of, rows_within
 from triolet.scheduler.cache_manager import CacheManager
 from triolet.scheduler.sequence import Sequence, SequenceGroup
@@ -26,10 +26,11 @@ class StepPlanner:
         self._left = left
         self._limits = limits
         self._turns, self._running = turns, turns.running
-        self._cache, self._pool = cache, cache.pool
+        self._cache, self._pool, self._images = cache, cache.pool, cache.images
         self._preempt = preempt
         self._rows, self._cost = 0, 0.0  # spent
         self._spans: dict[int, SpanFields] = {}
+        self._tile_steps: list[TileStep] = []
         self._claims: dict[bytes, Sequence] = {}  # who is computing each block
 
     def plan(self, started: tuple[int, ...]) -> Batch:
@@ -43,7 +44,12 @@ class StepPlanner:
         spans = filter(None, map(self._spans.get, self._running))  # oldest first
         pooled = all(self._running[key].job.pooled for key in self._spans)
         batch = Batch.of(
-            spans, number=self._number, started=started, cost=self._cost, only_pooled=pooled
+            spans,
+            tile_steps=tuple(s for s in self._tile_steps if s.sequence_id in self._running),
+            number=self._number,
+            started=started,
+            cost=self._cost,
+            only_pooled=pooled,
         )
         return self._cache.complete(batch, self._running)
 
@@ -78,6 +84,8 @@ class StepPlanner:
             if not sequence.at_block_boundary:
                 self._follows(sequence)  # it cannot take another's copy of its next block
         line = sorted(wanting, key=_place_in_line)
+        if self._images:
+            line = self._images.serve(line, self._follows)
         if (first := next((s for s in line if not self._follows(s)), None)) is None:
             return
         # A request's prompts and its choices claim apart, or endless choices could hold the half.
@@ -95,18 +103,30 @@ class StepPlanner:
             for sequence in claimants[key]:
                 if self._left.spent:
                     break
-                if sequence.id in self._running and not self._follows(sequence):
+                is_due = sequence.id in self._running and not self._follows(sequence)
+                if is_due and self._encode(sequence):
                     self._advance([sequence], self._affordable_rows(sequence))
         for sequence in wanting if self._cache.kinds else ():
             if sequence.id in self._running:
                 self._follows(sequence)  # its leader must know of it, even in a step that is full
+
+    def _encode(self, sequence: Sequence) -> bool:
+        """Spend on the tile that its next rows need, if any. Returns whether those may follow."""
+        if not (self._images and self._images.is_encoding(sequence)):
+            return True
+        step, cost = self._images.launch(sequence, self._left.cost, self._number)
+        self._tile_steps.append(step)
+        self._spend(0, 0, cost)
+        is_encoded = not self._images.is_encoding(sequence)
+        return is_encoded and not self._left.spent and sequence.launched == sequence.computed
 
     def _demand(self, sequences: list[Sequence]) -> Budget:
         demand = Budget(0, 0, 0.0)
         for sequence in sequences:
             rows, start = sequence.rows_wanted, sequence.launched
             logit_rows = sequence.known - max(start, sequence.first_logit)
-            demand.add(Budget(rows, logit_rows, self._cost_of(start, rows)))
+            encoding = self._images.cost_left(sequence) if self._images else 0
+            demand.add(Budget(rows, logit_rows, self._cost_of(start, rows) + encoding))
         return demand
 
     def _affordable_rows(self, sequence: Sequence) -> int:
@@ -115,7 +135,8 @@ class StepPlanner:
         if self._cost_of(start, rows) > left.cost + 1e-6:  # a demand that was held back must fit
             rows = rows_within(left.cost, start, self._limits.attention_cost)
             rows -= (self._rows + rows) % TILE_ROWS if rows > 2 * TILE_ROWS else 0
-        return min(rows, max(0, sequence.first_logit - start) + left.logit_rows)
+        rows = min(rows, max(0, sequence.first_logit - start) + left.logit_rows)
+        return self._images.rows_for(sequence, rows) if self._images else rows
 
     def _advance(self, sequences: list[Sequence], rows: int) -> None:
         """Give each of the sequences its next `rows` rows."""
@@ -159,6 +180,7 @@ class StepPlanner:
             leader is not sequence
             and leader.id in self._running
             and sequence.at_block_boundary
+            and not (self._images and self._images.is_encoding(sequence))
             and index < sequence.first_logit // self._limits.block_size
         )
         if follows:

@@ -63,7 +63,8 @@ class Scheduler:
     def schedule(self, rows: int, cost: float = math.inf) -> Batch:
         """Plan a step of at most `rows` rows and about `cost`. It is empty if none can advance."""
         self._batch_number += 1
-        started, budget = self._admit(), Budget(rows, self.limits.max_logit_rows, cost)
+        budget = Budget(rows - self.limits.whole_rows, self.limits.max_logit_rows, cost)
+        started = self._admit()
         parts = self.limits, self._turns, self.cache, self.preempt
         return StepPlanner(self._batch_number, budget, *parts).plan(started)
 
@@ -71,6 +72,11 @@ class Scheduler:
         """Each span's sequence, unless it ended or was preempted after the batch was planned."""
         found, number = map(self.running.get, batch.sequence_ids), batch.number
         return [s if s is not None and s.admitted_at <= number else None for s in found]
+
+    def participants(self, batch: Batch) -> list[int]:
+        """The owners of the latest batch's spans and tiles, the oldest first."""
+        keys = {*batch.sequence_ids, *(step.sequence_id for step in batch.tile_steps)}
+        return [key for key in self.running if key in keys]
 
     def commit(self, batch: Batch, sampled: abc.Sequence[int]) -> Progress:
         """Take a finished step's tokens, one for each logit row."""
@@ -104,12 +110,15 @@ class Scheduler:
                 entries.append(
                     (sequence.id, first, first_draw, last_draw, sequence.cached_tokens, ending)
                 )
+        if self.cache.images:
+            self.cache.images.commit(batch)
         done = Progress(*zip(*entries, strict=True))
         self._totals["generated"] += sum(done.end_rows) - sum(done.draw_rows)
         return done
 
     def statistics(self) -> Statistics:
         totals, windows, states = self._totals, self.cache.windows, self.cache.states
+        images = self.cache.images
         return Statistics(
             running=len(self.running),
             waiting=len(self.waiting),
@@ -127,6 +136,9 @@ class Scheduler:
             window_blocks_total=self.limits.num_window_blocks,
             states_used=states.pool.used if states else 0,
             states_total=self.limits.num_states,
+            image_slots_used=images.slots.used if images else 0,
+            image_blocks_used=images.pool.used if images else 0,
+            encoded_tiles=images.encoded if images else 0,
         )
 
     def preempt(self, sequence_id: int) -> None:

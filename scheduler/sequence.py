@@ -98,11 +98,12 @@ class Sequence:
         return count, None
 
     def digest(self, index: int) -> bytes:
-        """Names full block `index` by the salt and every token up to the block's end."""
+        """Names full block `index` by the salt, and every token and image up to the block's end."""
         given, own, size = self.job.digests, self._digests, self._block_size
         if index < len(given):
             return given[index]
         if index >= (named := len(given) + len(own)):
             parent = self.digest(named - 1) if named else root_digest(self.job.cache_salt)
-            own += block_digests(parent, self.tokens[named * size : (index + 1) * size], size)
+            tokens = self.tokens[named * size : (index + 1) * size]
+            own += block_digests(parent, tokens, size, self.job.tiles, named * size)
         return own[index - len(given)]

@@ -1,15 +1,17 @@
-"""A small HTTP/1.1 client for the commands that call a server.
+"""A small HTTP/1.1 client, for the commands that call a server and for fetching images.
 
 It is h11 on a Trio stream. httpx reads through nested async generators, which stay open when a
 stream is left early.
 """
 
 import json
+import math
+import string
 from collections import deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote, urlsplit
 
 import h11
 import trio
@@ -41,16 +43,20 @@ class StreamedReply:
         self._connection = connection
         self._lines: deque[bytes] = deque()
         self._unfinished = b""
+        self.headers: dict[bytes, bytes] = {}
 
     async def status(self) -> int:
         while not isinstance(event := await self._next_event(), h11.Response):
             pass
+        self.headers = dict(event.headers)
         return event.status_code
 
-    async def read(self) -> bytes:
+    async def read(self, most: float = math.inf) -> bytes:
         body = bytearray()
         while isinstance(event := await self._next_event(), h11.Data):
             body += event.data
+            if len(body) > most:
+                raise ClientError(f"it has more than {most} bytes")
         return bytes(body)
 
     def __aiter__(self) -> "StreamedReply":
@@ -77,10 +83,10 @@ class StreamedReply:
 
 
 @asynccontextmanager
-async def open_reply(
-    url: str, api_key: str | None, body: object = None
+async def open_exchange(
+    url: str, headers: list[tuple[str, str]], data: bytes = b""
 ) -> AsyncIterator[StreamedReply]:
-    """POST `body`, or GET without one, and expect a 200. Leaving the block disconnects."""
+    """POST `data`, or GET without any. Leaving the block disconnects."""
     with blamed_on(url):
         parts = urlsplit(url)
         host = parts.hostname or ""
@@ -92,21 +98,33 @@ async def open_reply(
         else:
             stream = await trio.open_tcp_stream(host, parts.port or 80)
         async with stream:
-            data = b"" if body is None else json.dumps(body).encode()
-            headers = [("host", parts.netloc), ("connection", "close")]
-            if api_key:
-                headers.append(("authorization", f"Bearer {api_key}"))
+            headers = [("host", parts.netloc), ("connection", "close"), *headers]
             if data:
                 headers += ("content-type", "application/json"), ("content-length", str(len(data)))
-            head = h11.Request(method="POST" if data else "GET", target=parts.path, headers=headers)
+            target = (parts.path or "/") + f"?{parts.query}" * bool(parts.query)
+            head = h11.Request(
+                method="POST" if data else "GET",
+                target=quote(target, safe=string.punctuation),
+                headers=headers,
+            )
             connection = h11.Connection(h11.CLIENT)
             events = head, h11.Data(data), h11.EndOfMessage()
             await stream.send_all(b"".join(connection.send(event) or b"" for event in events))
-            reply = StreamedReply(stream, connection)
-            if (status := await reply.status()) != 200:
-                text = " ".join((await reply.read()).decode(errors="replace").split())
-                raise ClientError(f"{url} answered {status}: {text[:300]}")
-            yield reply
+            yield StreamedReply(stream, connection)
+
+
+@asynccontextmanager
+async def open_reply(
+    url: str, api_key: str | None, body: object = None
+) -> AsyncIterator[StreamedReply]:
+    """With `body` as JSON, and expecting a 200."""
+    headers = [("authorization", f"Bearer {api_key}")] if api_key else []
+    data = b"" if body is None else json.dumps(body).encode()
+    async with open_exchange(url, headers, data) as reply:
+        if (status := await reply.status()) != 200:
+            text = " ".join((await reply.read()).decode(errors="replace").split())
+            raise ClientError(f"{url} answered {status}: {text[:300]}")
+        yield reply
 
 
 async def first_model(base_url: str, api_key: str | None, task: str = "generate") -> str:

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import torch
 from torch import Tensor
 
@@ -10,7 +11,7 @@ from triolet.kernels.interface import Attention, Kernels, Norm
 from triolet.model.checkpoint.head_reader import read_norm
 from triolet.model.checkpoint.tensors import TensorSource, unknown_tensor
 from triolet.model.networks.encoders.architecture import EncoderArchitecture
-from triolet.model.networks.encoders.network import Encoder, EncoderLayer
+from triolet.model.networks.encoders.network import EncoderLayer, TextEncoder
 from triolet.model.networks.pipeline import LayerNorm
 from triolet.model.networks.rotary import plain_rotary_table
 from triolet.model.networks.step import Matrix, Projection
@@ -30,6 +31,31 @@ def pack_matrix(
     return kernels.pack(weight.to(dtype or weight.dtype), bias)
 
 
+@attrs.frozen
+class LayerReader:
+    """Reads norms and linear layers of floats, from under one prefix."""
+
+    source: TensorSource
+    kernels: Kernels[Any, Any]
+    root: str
+    dtype: torch.dtype | None
+    quantization: Quantization | None
+
+    def norm(self, name: str, width: int, eps: float, bias: bool = True) -> Norm:
+        layer = LayerNorm(name=self.root + name, width=width, eps=eps, bias=bias)
+        return read_norm(self.source, self.kernels, layer)
+
+    def project(
+        self, names: Sequence[str], outputs: int, inputs: int, bias: bool = True
+    ) -> Projection:
+        """Layers that read one input and have `outputs` together, stacked."""
+        read, each = self.source.read, outputs // len(names)
+        weight = torch.cat([read(f"{self.root}{name}.weight", (each, inputs)) for name in names])
+        biases = [read(f"{self.root}{name}.bias", (each,)) for name in names if bias]
+        added = torch.cat(biases) if bias else None
+        return ((pack_matrix(self.kernels, weight, added, self.dtype, self.quantization), outputs),)
+
+
 class EncoderReader:
     def __init__(
         self,
@@ -43,9 +69,10 @@ class EncoderReader:
         self._dtype, self._quantization = dtype, quantization
         roots, table = arch.names.roots, f"{arch.names.embedding}.weight"
         self.root = next((root for root in roots if source.shape_of(root + table)), roots[0])
+        self._layers = LayerReader(source, kernels, self.root, dtype, quantization)
         self._rotary: dict[str, Tensor] = {}
 
-    def read_all(self, check_stop: Callable[[], None]) -> Encoder:
+    def read_all(self, check_stop: Callable[[], None]) -> TextEncoder:
         encoder = self.read(range(len(self._arch.layers)), check_stop)
         # Heads for other jobs are left unread, but nothing inside a layer may be.
         inside = self.root + self._names.layer.format("")
@@ -53,7 +80,7 @@ class EncoderReader:
             raise unknown_tensor(min(unknown))
         return encoder
 
-    def read(self, indices: Sequence[int], check_stop: Callable[[], None]) -> Encoder:
+    def read(self, indices: Sequence[int], check_stop: Callable[[], None]) -> TextEncoder:
         arch, names, layers = self._arch, self._names, []
         for index in indices:
             check_stop()
@@ -61,7 +88,7 @@ class EncoderReader:
         table = self._table(names.embedding, arch.vocab_size)
         # Four bits cost far more in a table than in a layer.
         rounding: Quantization | None = self._quantization and "int8"
-        return Encoder(
+        return TextEncoder(
             width=arch.hidden_size,
             inner_size=arch.inner_size,
             embedding=pack_matrix(self._kernels, table, None, self._dtype, rounding),
@@ -69,6 +96,7 @@ class EncoderReader:
             embedding_norm=self._norm(names.embedding_norm),
             layers=tuple(layers),
             activation=arch.activation,
+            norms_first=names.final_norm is not None,
             final_norm=None if names.final_norm is None else self._norm(names.final_norm),
         )
 
@@ -89,19 +117,7 @@ class EncoderReader:
 
     def _norm(self, name: str) -> Norm:
         arch = self._arch
-        layer = LayerNorm(
-            name=self.root + name, width=arch.hidden_size, eps=arch.norm_eps, bias=arch.norm_bias
-        )
-        return read_norm(self._source, self._kernels, layer)
-
-    def _project(self, names: Sequence[str], outputs: int, inputs: int, bias: bool) -> Projection:
-        """Layers that read one input and have `outputs` together, stacked."""
-        read, each = self._source.read, outputs // len(names)
-        weight = torch.cat([read(f"{self.root}{name}.weight", (each, inputs)) for name in names])
-        biases = [read(f"{self.root}{name}.bias", (each,)) for name in names if bias]
-        added = torch.cat(biases) if bias else None
-        matrix = pack_matrix(self._kernels, weight, added, self._dtype, self._quantization)
-        return ((matrix, outputs),)
+        return self._layers.norm(name, arch.hidden_size, arch.norm_eps, arch.norm_bias)
 
     def _layer(self, index: int) -> EncoderLayer:
         arch, names, own = self._arch, self._names, self._names.layer.format(index) + "."
@@ -112,13 +128,15 @@ class EncoderReader:
         return EncoderLayer(
             attention=self._attention(index),
             attention_norm=self._norm(own + names.attention_norm) if has_norm else None,
-            qkv=self._project(qkv, 3 * size, size, arch.attention_bias),
-            attention_out=self._project(
+            qkv=self._layers.project(qkv, 3 * size, size, arch.attention_bias),
+            attention_out=self._layers.project(
                 [own + names.attention_out], size, size, arch.attention_bias
             ),
             mlp_norm=self._norm(own + names.mlp_norm),
-            up=self._project([own + names.up], (1 + arch.gated) * inner, size, arch.mlp_bias),
-            down=self._project([own + names.down], size, inner, arch.mlp_bias),
+            up=self._layers.project(
+                [own + names.up], (1 + arch.gated) * inner, size, arch.mlp_bias
+            ),
+            down=self._layers.project([own + names.down], size, inner, arch.mlp_bias),
         )
 
     def _attention(self, index: int) -> Attention:

@@ -10,7 +10,7 @@ from triolet.model.checkpoint.config import read_config
 from triolet.model.checkpoint.hub import download_files, download_small_files, remote_tensor_names
 from triolet.model.checkpoint.pipeline_files import module_folders, read_pipeline
 from triolet.model.checkpoint.tensors import SINGLE_FILE
-from triolet.model.errors import LoadError
+from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.architecture import Architecture
 from triolet.model.networks.choice import choose_implementation
 from triolet.model.networks.encoders.choice import (
@@ -21,11 +21,14 @@ from triolet.model.networks.encoders.choice import (
 )
 from triolet.model.networks.fallback.description import ModuleDescription
 from triolet.model.networks.pipeline import Pipeline
+from triolet.model.networks.vision.families import TOWERS, describe_tower
+from triolet.model.networks.vision.tiling import Tiler, load_tiler
 from triolet.model.options import ModelOptions
 
 logger = logging.getLogger("triolet.model")
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
+_PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 Description = Architecture | ModuleDescription | EncoderDescription
 
@@ -39,6 +42,7 @@ class Checkpoint:
     has_tokenizer: bool  # only a dummy may lack one
     hub_name: str | None = None
     pipeline: Pipeline | None = None  # of a model that gives vectors
+    tiler: Tiler | None = None  # of one that reads images
 
     @property
     def is_encoder(self) -> bool:
@@ -68,7 +72,25 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
     has_tokenizer = any((folder / file).exists() for file in _TOKENIZER_FILES)
     if not has_tokenizer and options.load_format != "dummy":
         raise LoadError(f"{name} has no tokenizer: tokenizer.json is missing")
-    return Checkpoint(folder, architecture, has_tokenizer, hub_name, pipeline)
+    is_native = isinstance(architecture, Architecture) and pipeline is None
+    tiler = _tiler(folder, config, options) if is_native else None
+    if tiler is None and options.processor_settings:
+        raise LoadError("--mm-processor-kwargs cannot apply: this model reads only text")
+    return Checkpoint(folder, architecture, has_tokenizer, hub_name, pipeline, tiler)
+
+
+def _tiler(folder: Path, config: dict[str, Any], options: ModelOptions) -> Tiler | None:
+    if config["model_type"] not in TOWERS or options.language_model_only:
+        return None
+    try:
+        if not any((folder / file).exists() for file in _PROCESSOR_FILES):
+            raise LoadError(f"{_PROCESSOR_FILES[0]} is missing")
+        return load_tiler(describe_tower(config), folder, options.processor_settings)
+    except Exception as error:
+        if options.processor_settings:
+            raise LoadError(f"--mm-processor-kwargs cannot apply: {one_line(error)}") from error
+        logger.warning("This model reads only text: %s.", one_line(error)[:300])
+        return None
 
 
 def _with_pipeline(

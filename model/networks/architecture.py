@@ -173,6 +173,11 @@ class Architecture:
         return self._parameters_with(self.experts.count if self.experts else 0)
 
     @property
+    def active_parameters(self) -> int:
+        """Those that one row is multiplied by."""
+        return self._parameters_with(self.experts.chosen if self.experts else 0)
+
+    @property
     def attention_cost(self) -> float:
         """The arithmetic of one row attending to one position, over that of the row's matmuls.
 
@@ -182,8 +187,7 @@ class Architecture:
         width = sum(2 * self.of(layer).head_size for layer in full)
         if self.latents is not None:
             width = len(full) * (2 * self.latents.kv_rank + self.latents.rotated_size)
-        used = self._parameters_with(self.experts.chosen if self.experts else 0)
-        return self.heads * width / used
+        return self.heads * width / self.active_parameters
 
     def _parameters_with(self, experts: int) -> int:
         """In every layer's matrices, if only so many of its experts are counted."""

@@ -7,6 +7,7 @@ from triolet.kernels.interface import Norm
 from triolet.model.networks.layers.attention import SelfAttention
 from triolet.model.networks.layers.delta_net import DeltaNet
 from triolet.model.networks.layers.embedding import Embedding, LayerEmbeddings, LayerInput
+from triolet.model.networks.layers.images import AxialAngles, ImageRows
 from triolet.model.networks.layers.latent_attention import LatentAttention
 from triolet.model.networks.layers.mlp import MixtureOfExperts, Mlp, MlpBesideExperts
 from triolet.model.networks.step import Matrix
@@ -37,3 +38,5 @@ class Parameters:
     final_norm: Norm
     head: Matrix
     kv_bound: Tensor  # no key or value can be larger, whatever the input
+    images: ImageRows | None = None
+    axial_angles: AxialAngles | None = None

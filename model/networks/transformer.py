@@ -61,6 +61,10 @@ class Transformer:
             given, tokens = tokens, step.buffer("tokens", 1, torch.int32)[:, 0]
             kernels.call(partial(_look_up, tokens, self._read_as, given))
         parameters.embedding.forward(step, residual, tokens)
+        if (images := parameters.images) is not None:
+            images.replace(step, residual, layout)
+        if parameters.axial_angles is not None:
+            layout = parameters.axial_angles.apply(step, layout)
         if parameters.layer_embeddings is not None:
             layer_inputs = parameters.layer_embeddings.forward(step, tokens, residual)
         if parameters.positions is None:
@@ -69,7 +73,9 @@ class Transformer:
             kernels.embed(hidden, parameters.positions, layout.positions)
             kernels.norm(hidden, hidden, norms[0], residual)
 
-        for layer, next_norm in zip(parameters.layers, norms[1:], strict=True):
+        for done, (layer, next_norm) in enumerate(
+            zip(parameters.layers, norms[1:], strict=True), 1
+        ):
             layer.mixer.forward(step, hidden, layout, caches[layer.cache_index])
             if layer.mixer_out_norm is not None:
                 kernels.norm(hidden, hidden, layer.mixer_out_norm)
@@ -82,6 +88,8 @@ class Transformer:
                 kernels.add(residual, residual, hidden)
                 layer.input.forward(step, hidden, residual, layer_inputs)
 
+            if images is not None:
+                images.add(step, hidden, layout, done)
             if layer.scale == 1:
                 kernels.norm(hidden, hidden, next_norm, residual)
             else:

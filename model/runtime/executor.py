@@ -9,6 +9,7 @@ import torch
 
 from triolet.kernels.interface import BatchLayout, StateSlots
 from triolet.model.networks.network import Network
+from triolet.model.networks.transformer import Transformer
 from triolet.model.runtime.captures import Call, Captures
 from triolet.model.runtime.interface import Capacity
 from triolet.model.runtime.staging import StepShape, most_words, sections_of, spans_of
@@ -35,6 +36,8 @@ class Executor:
     def run(self, shape: StepShape) -> None:
         if self.model.group is not None:
             self.model.group.broadcast(self.inputs[: shape.words])
+            if shape.has_images:
+                self._share_images(shape.rows)
         self._captures.run(shape.replayed, self._forward, shape.rows, shape.decoding)
         if shape.logit_rows:
             self._captures.run(shape.replayed, self._projection, shape.logit_rows)
@@ -47,8 +50,19 @@ class Executor:
     def listen(self) -> StepShape | None:
         """On the other ranks: wait for what `announce` says."""
         assert self.model.group is not None
-        rows, logit_rows, words, decoding, replayed = self.model.group.broadcast_integers(_NO_STEP)
-        return StepShape(rows, logit_rows, words, bool(decoding), bool(replayed)) if rows else None
+        rows, logit_rows, words, *flags = self.model.group.broadcast_integers(_NO_STEP)
+        return StepShape(rows, logit_rows, words, *map(bool, flags)) if rows else None
+
+    def _share_images(self, rows: int) -> None:
+        """Only rank 0 has the tower. The others get the encoded rows that this step reads."""
+        model = self.model
+        assert isinstance(model, Transformer)
+        assert model.group is not None
+        assert model.parameters.images is not None
+        pool, start = model.parameters.images.levels, sections_of(self.capacity, rows).image_rows
+        chosen = self.inputs[start : start + rows].long()
+        model.group.broadcast(values := pool.index_select(1, chosen))
+        pool.index_copy_(1, chosen, values)
 
     def _forward(self, rows: int, decoding: bool) -> Call:
         at, section = sections_of(self.capacity, rows), partial(self.inputs.narrow, 0)
@@ -69,6 +83,15 @@ class Executor:
                 repeats=section(at.repeats, rows),
             )
             layout = attrs.evolve(layout, states=states)
+        if tower := self.capacity.limits.tower:
+            layout = attrs.evolve(
+                layout,
+                image_rows=section(at.image_rows, rows),
+                ends=section(at.ends, rows) if tower.whole_rows and not decoding else None,
+                coordinates=section(at.coordinates, 3 * rows).view(-1, 3)
+                if tower.has_axes
+                else None,
+            )
         if self.capacity.limits.window:
             slots, starts = section(at.window_slots, rows), section(at.window_table_starts, rows)
             windowed = attrs.evolve(layout, slots=slots, table_starts=starts)

@@ -17,6 +17,7 @@ from triolet.model.checkpoint.hub import plan_download
 from triolet.model.checkpoint.locate import Checkpoint
 from triolet.model.checkpoint.parameter_reader import ParameterReader
 from triolet.model.checkpoint.tensors import DummyTensors, StoredTensors, TensorSource, stored_bytes
+from triolet.model.checkpoint.tower_reader import why_unreadable
 from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.architecture import Architecture
 from triolet.model.networks.encoders.choice import EncoderDescription
@@ -37,6 +38,8 @@ from triolet.model.runtime.module_loader import AttentionOnly, load_module
 from triolet.model.runtime.pooling_runner import DecoderPooling, PoolingRunner, without_missing_head
 from triolet.model.runtime.runner import ModelRunner
 from triolet.model.runtime.staging import Replay
+from triolet.model.runtime.tile_runner import TileRunner
+from triolet.model.runtime.tower_loader import TowerLoader
 from triolet.scheduler.batch import Limits
 
 logger = logging.getLogger("triolet.model")
@@ -123,6 +126,12 @@ def _loader(
         assert pipeline is not None
         return EncoderLoader(arch, pipeline, folder, source, options, backend, check_stop)
     loader = Loader(arch, source, options, backend, member, group, check_stop, size)
+    if (tiler := checkpoint.tiler) is not None:
+        assert isinstance(arch, Architecture)
+        if (cause := why_unreadable(tiler.arch, source)) is None:
+            vision = TowerLoader(tiler, arch, source, options, backend, check_stop)
+            return attrs.evolve(loader, vision=vision)
+        logger.warning("This model reads only text: %s.", cause)
     if pipeline is None:
         return loader
     assert isinstance(arch, Architecture)
@@ -151,6 +160,7 @@ class Loader:
     check_stop: Callable[[], None]
     stored_bytes: int | None = None  # of the weights' files
     pooling: DecoderPooling | None = None
+    vision: TowerLoader | None = None
 
     @property
     def shard(self) -> Shard:
@@ -161,6 +171,8 @@ class Loader:
         """Makes every check that needs no weights. Gives a trial capacity, the memory that is
         free, and how much of that the weights need."""
         capacity, options = self._trial_capacity(), self.options
+        if self.vision is not None:
+            capacity = self.vision.with_limits(capacity)
         if options.kv_cache_tokens is not None:
             pools.check_context_fits(options, options.kv_cache_tokens // BLOCK_SIZE * BLOCK_SIZE)
         self.backend.memory.release_spare()
@@ -172,6 +184,7 @@ class Loader:
         self._log_rounding()
         backend, memory = self.backend, self.backend.memory
         model, kv_bound = self._network(capacity)
+        tiles = self._tiles(model, capacity)
         kv_dtype = self._kv_dtype(backend.kv_dtype(self.options, kv_bound))
         capacity = self._without_unsafe_drafts(pools.with_trial_pools(capacity, model))
         if backend.is_gpu:
@@ -184,8 +197,17 @@ class Loader:
         elif backend.defaults.pads:
             replay = "off" if self.options.enforce_eager else "padded"
         runner = self._runner(model, capacity, kv_dtype, replay, self.pooling)
+        runner.tiles = tiles
         self._warm_up(runner, replay)
         return runner
+
+    def _tiles(self, model: Network, capacity: Capacity) -> TileRunner | None:
+        if self.vision is None or self.member.rank:
+            return None
+        assert isinstance(model, Transformer)
+        assert model.parameters.images is not None
+        logger.info("It reads images too; --language-model-only leaves out the vision tower.")
+        return self.vision.load(model.parameters.images, capacity)
 
     def _network(self, capacity: Capacity) -> tuple[Network, torch.Tensor]:
         """With its weights read, and a bound on its keys and values."""
@@ -202,6 +224,8 @@ class Loader:
         if backend.is_triton:
             self.check_kernels(capacity)
         parameters = self._reader(backend.kernels, capacity).read_all(self.check_stop)
+        if self.vision is not None:
+            parameters = self.vision.attach(parameters, capacity)
         sizes = capacity.max_num_batched_tokens, logit_rows
         model = Transformer(self.shard, parameters, backend.kernels, *sizes, self.group)
         return model, parameters.kv_bound
@@ -285,7 +309,10 @@ class Loader:
             needed = min(needed, self.stored_bytes or needed)
         if isinstance(arch, ModuleDescription):
             needed += arch.plain_parameters * self.backend.kernels.dtype.itemsize
-        sizing.check_weights_fit(needed := needed // self.member.size, available)
+        needed //= self.member.size
+        if self.vision is not None and not self.member.rank:
+            needed += self.vision.tiler.arch.layer_parameters * stored.itemsize
+        sizing.check_weights_fit(needed, available)
         return needed
 
     def _reader(self, kernels: Kernels[Any, Any], capacity: Capacity) -> ParameterReader:

@@ -148,12 +148,16 @@ def describe(specs: Sequence[CacheSpec], dtype: torch.dtype, capacity: Capacity)
 
 def _demand(each: CacheBytes, capacity: Capacity) -> Demand:
     blocks, most = ceil_div(capacity.max_model_len, BLOCK_SIZE), capacity.limits.max_num_seqs
-    alone = each.total(blocks, min(blocks, fewest_window_blocks(each.window, BLOCK_SIZE)), 0)
+    alone = each.total(blocks, min(blocks, _fewest_window_blocks(each, capacity)), 0)
     states, windows = _useful_states(each, most), _useful_window_blocks(each, capacity)
     return Demand(
         context=alone + min(GIB, states * each.state) + min(alone // 2, each.total(0, windows, 0)),
         running=each.total(most * blocks, windows, states),
     )
+
+
+def _fewest_window_blocks(each: CacheBytes, capacity: Capacity) -> int:
+    return fewest_window_blocks(each.window + capacity.limits.whole_rows, BLOCK_SIZE)
 
 
 def _useful_states(each: CacheBytes, sequences: int) -> int:
@@ -163,7 +167,7 @@ def _useful_states(each: CacheBytes, sequences: int) -> int:
 
 def _useful_window_blocks(each: CacheBytes, capacity: Capacity) -> int:
     """Every sequence's window, as much again for the prefix cache, and steps in flight."""
-    one = fewest_window_blocks(each.window, BLOCK_SIZE)
+    one = _fewest_window_blocks(each, capacity)
     steps = 4 * ceil_div(capacity.max_num_batched_tokens, BLOCK_SIZE)
     return 2 * capacity.limits.max_num_seqs * one + steps if each.window else 0
 
@@ -189,7 +193,7 @@ def _share_out(
         budget = max(0, min(budget - within * each.state, available))
 
     blocks, windows = chosen, _useful_window_blocks(each, capacity)
-    fewest = fewest_window_blocks(each.window, BLOCK_SIZE) if each.window else 0
+    fewest = _fewest_window_blocks(each, capacity) if each.window else 0
     if options.kv_cache_tokens is None:
         # Short sequences need as many blocks of each kind. Holding a quarter back from the windows
         # gives the other layers' pool much more, since those layers are usually few.

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from functools import cache, partial
 from itertools import cycle
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from triolet.kernels.interface import BLOCK_SIZE, History, Samples
@@ -21,9 +23,11 @@ from triolet.model.runtime.interface import (
 from triolet.model.runtime.sampler import SamplePlanner
 from triolet.model.runtime.staging import Replay, Stager, sections_of
 from triolet.model.runtime.streams import Stream, stream_of
+from triolet.model.runtime.tile_runner import TileRunner
 from triolet.scheduler.batch import Batch
 
 _WIDTH = 1 + MAX_LOGPROBS
+_NO_ROWS = np.zeros(0, int)
 
 
 class _HostBuffers:
@@ -46,7 +50,9 @@ class ModelRunner:
         self.executor = executor
         # Set on rank 0 once loading has ended. Until then every rank runs the same steps unasked.
         self.announces = False
+        self.tiles: TileRunner | None = None  # likewise, if the model reads images
         inputs, limits = executor.inputs, capacity.limits
+        self._logit_rows: tuple[tuple[int, ...], NDArray[np.int_], NDArray[np.int_]]
         self._stager, self._planner = Stager(capacity, replay), SamplePlanner()
         self._stream = stream_of(inputs.device)
         # Tokens, logprobs and ranks share a tensor, so that one copy brings them all back.
@@ -61,6 +67,13 @@ class ModelRunner:
     def forward(self, batch: Batch) -> None:
         self._host = host = next(self._turns)
         host.done.synchronize()
+        for piece in batch.tile_steps:
+            assert self.tiles is not None
+            with self._recoverable():
+                self.tiles.run(piece)
+        if not len(batch):
+            self._logit_rows = (), _NO_ROWS, _NO_ROWS
+            return
         shape, positions, tables = self._stager.stage(batch, host.staged)
         self._logit_rows = batch.logit_rows, positions, tables
         self._has_logits = not batch.only_pooled
@@ -100,7 +113,7 @@ class ModelRunner:
 
     def close(self) -> None:
         """Let go of the model and its KV, whoever still refers to this runner."""
-        del self.executor, self._inputs_of, self._outputs_of
+        del self.executor, self.tiles, self._inputs_of, self._outputs_of
 
     @contextmanager
     def _recoverable(self) -> Iterator[None]:

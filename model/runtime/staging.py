@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from triolet.arithmetic import ceil_div, round_up
 from triolet.kernels.interface import BLOCK_SIZE
+from triolet.model.runtime.image_staging import ImageColumns, write_images
 from triolet.model.runtime.interface import Capacity
 from triolet.scheduler.batch import PLACEHOLDER, Batch, StateStep
 
@@ -25,6 +26,7 @@ class StepShape(NamedTuple):
     words: int  # of the inputs that are in use
     decoding: bool  # every sequence has one row
     replayed: bool
+    has_images: bool = False
 
 
 class Sections(NamedTuple):
@@ -43,6 +45,10 @@ class Sections(NamedTuple):
     targets: int
     snapshots: int
     repeats: int
+    # Empty unless it reads images, and needs these for them:
+    image_rows: int
+    ends: int
+    coordinates: int
     tables: int  # of the KV pool, and then of the window pool
 
 
@@ -50,6 +56,8 @@ def sections_of(capacity: Capacity, rows: int) -> Sections:
     limits = capacity.limits
     windowed, stateful = (rows if has else 0 for has in (limits.window, limits.num_states))
     sizes = [limits.max_logit_rows, *[rows] * 4, rows + 1, *[windowed] * 2, *[stateful] * 4]
+    tower = limits.tower
+    sizes += [rows, rows * bool(tower.whole_rows), 3 * rows * tower.has_axes] if tower else [0] * 3
     # Triton compiles again for an address of another alignment.
     return Sections._make(accumulate((round_up(size, 4) for size in sizes), initial=0))
 
@@ -151,7 +159,16 @@ class Stager:
         if limits.num_states:
             steps = batch.states or _trial_states(batch, limits.num_states)
             _write_states(out, at, steps, ends - lengths, lengths)
-        shape = StepShape(rows, logit_count, at.tables + words, decoding, self._replay != "off")
+        has_images = False
+        if limits.tower:
+            columns = ImageColumns(
+                out[at.image_rows : at.ends][:rows],
+                out[at.ends : at.coordinates][:rows],
+                out[at.coordinates : at.tables][: 3 * rows].reshape(-1, 3),
+            )
+            has_images = write_images(columns, batch, out[at.positions :][:rows], limits.tower)
+        is_replayed = self._replay != "off"
+        shape = StepShape(rows, logit_count, at.tables + words, decoding, is_replayed, has_images)
         return Staged(shape, positions[logit_rows] + 1, table_starts[logit_rows])
 
     def _padded(self, rows: int, most: int) -> int:
@@ -174,7 +191,7 @@ def _write_states(
     lengths: NDArray[np.int_],
 ) -> None:
     sources, targets, snapshots, repeats = zip(*steps, strict=True)
-    out[at.sources : at.repeats], out[at.repeats : at.tables] = -1, 0
+    out[at.sources : at.repeats], out[at.repeats : at.image_rows] = -1, 0
     _write(
         out, (at.sources, np.repeat(sources, lengths)), (at.targets, np.repeat(targets, lengths))
     )

@@ -1,7 +1,7 @@
 """The life of one request: upload, preparation, admission and reply, all in one nursery."""
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -29,6 +29,7 @@ from triolet.server.common.logprobs import count_entries
 from triolet.server.common.threads import forget_locals
 from triolet.server.engine.admission import Admission
 from triolet.server.engine.generation import Generation
+from triolet.server.text.images.sources import NeedsFetching
 
 T = TypeVar("T")
 
@@ -137,11 +138,25 @@ class Exchange:
         run = self._endpoint.core.off_loop
         if len(body) <= LARGE_BODY_BYTES:
             with suppress(TurnsOutLarge):
-                found = await run(lambda: read(self._parse(body.copy())), large=False)
+                found = await run(self._reading(body.copy(), read), large=False)
                 body.clear()
                 return found
         self._endpoint.is_large = True
-        return await run(lambda: read(self._parse(body)), large=True)
+        return await run(self._reading(body, read), large=True)
+
+    def _reading(self, body: bytearray, read: Callable[[JsonObject], T]) -> Callable[[], T]:
+        """Parsing uses the body up, and one whose images must be fetched is read twice."""
+        kept: list[JsonObject] = []
+
+        def work() -> T:
+            parsed = kept.pop() if kept else self._parse(body)
+            try:
+                return read(parsed)
+            except NeedsFetching:
+                kept.append(parsed)
+                raise
+
+        return work
 
     def _parse(self, raw: bytearray) -> JsonObject:
         try:
@@ -174,7 +189,11 @@ class Exchange:
 
     async def _generate(self, dialect: Dialect) -> LazyText:
         request = dialect.request
-        async with dialect.core.admit(request) as admission:
+        async with AsyncExitStack() as stack:
+            # Its images may have to wait for room, and count as a body until then.
+            with self._state.body_allowance() as reserve:
+                reserve(request.image_bytes + REQUEST_OVERHEAD_BYTES * bool(request.images))
+                admission = await stack.enter_async_context(dialect.core.admit(request))
             self._log_sequences(dialect, admission).choices.observe(request.n)
             if not dialect.stream:
                 kept = Transcripts(len(request.jobs))

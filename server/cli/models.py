@@ -25,6 +25,7 @@ FIRST_ONLY = (
     "max_model_len",
     "kv_cache_tokens",
     "kv_cache_dtype",
+    "mm_processor_kwargs",
 )
 _NAME_FLAG = "--served-model-name"
 

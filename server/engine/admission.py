@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Awaitable, Callable
+from contextlib import ExitStack
 
 import numpy as np
 import trio
@@ -12,6 +13,7 @@ from triolet.server.engine.bridge import Bridge
 from triolet.server.engine.generation import Generation
 from triolet.server.engine.lease import Lease
 from triolet.server.engine.masking import MaskServer
+from triolet.server.engine.pixels import PixelStore
 from triolet.server.engine.request import Request
 from triolet.server.engine.thinking_budget import ThinkingBudget, binding_budget
 from triolet.server.text.chunks import ChunkBuilder
@@ -34,19 +36,25 @@ class Admission:
         request: Request,
         serve_masks: Callable[[str | None, ThinkingBudget | None, list[Lease]], MaskServer],
         packed: bool,
+        pixels: PixelStore | None,
     ) -> None:
         self.leases: list[Lease] = []
         self._bridge = bridge
         self._vocabulary = vocabulary
         self._request = request
         self._serve_masks = serve_masks
-        self._packed = packed
+        self._packed, self._pixels = packed, pixels
         self._masks: MaskServer | None = None
 
     @trio.lowlevel.enable_ki_protection
     async def __aenter__(self) -> "Admission":
         await trio.lowlevel.checkpoint()
-        self.leases = self._bridge.submit(self._request)
+        with ExitStack() as holding:
+            request = self._request
+            if request.images and self._pixels is not None:
+                request = await self._pixels.load(request, holding)
+            self.leases = self._bridge.submit(request)
+            self._holding = holding.pop_all()
         thinking = binding_budget(self._request)
         budget = None if thinking is None else ThinkingBudget(thinking, self._vocabulary)
         if self._request.grammar is not None or budget is not None:
@@ -58,6 +66,7 @@ class Admission:
         # Every release is sent before the first await, so even a Ctrl-C there leaks nothing.
         for lease in self.leases:
             self._bridge.release(lease)
+        self._holding.close()
         if self._masks is not None:
             self._masks.scope.cancel()
         with trio.CancelScope(shield=True):

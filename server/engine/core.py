@@ -3,21 +3,24 @@
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import attrs
 import trio
 
 from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.model.errors import LoadError
+from triolet.model.networks.vision.tiling import Tiler
 from triolet.scheduler.batch import Statistics
 from triolet.server.common.errors import EngineError, OverloadedError, RequestError
 from triolet.server.common.threads import Threads
 from triolet.server.engine.admission import Admission
 from triolet.server.engine.bridge import Bridge, OpenRunner
+from triolet.server.engine.fetching import AT_ONCE, fetch_all
 from triolet.server.engine.lease import Lease
 from triolet.server.engine.masking import MaskServer
 from triolet.server.engine.options import EngineOptions
+from triolet.server.engine.pixels import PixelStore
 from triolet.server.engine.pooling import Pooler, PoolingInputs, Task, tasks_of
 from triolet.server.engine.request import Inputs, Request, build_request
 from triolet.server.engine.thinking_budget import ThinkingBudget
@@ -25,6 +28,7 @@ from triolet.server.text.grammar.compiler import GrammarCompiler
 from triolet.server.text.grammar.process import GrammarRefused
 from triolet.server.text.grammar.schemas import Enforceable, enforceable
 from triolet.server.text.grammar.writing import write_grammar
+from triolet.server.text.images.sources import FETCHED, NeedsFetching
 from triolet.server.text.pooled_texts import TextTokenizer
 from triolet.server.text.prompts import PromptEncoder
 from triolet.server.text.template import PLAIN, ReplyFormat
@@ -32,6 +36,7 @@ from triolet.server.text.template import PLAIN, ReplyFormat
 GRACE_AFTER_DEATH = 0.1  # seconds in which readers see the error before their tasks are cancelled
 
 AnyInputs = Inputs | PoolingInputs
+T = TypeVar("T")
 
 
 class EngineCore:
@@ -54,7 +59,11 @@ class EngineCore:
         self._bridge = bridge
         self.capacity = bridge.capacity
         self.encoder = encoder
-        self.off_loop = Threads().run
+        self._threads = Threads()
+        self.pixels = (
+            PixelStore(encoder.images.tiler, self._threads.run) if encoder.images else None
+        )
+        self._fetching = trio.CapacityLimiter(AT_ONCE)
         self._defaults = defaults
         self._services = services
         vocab_size = bridge.capacity.vocab_size
@@ -76,6 +85,10 @@ class EngineCore:
         return self._bridge.statistics()
 
     @property
+    def reads_images(self) -> bool:
+        return self.encoder.images is not None
+
+    @property
     def pooler(self) -> Pooler:
         assert self._pooler is not None  # `require` has been asked
         return self._pooler
@@ -88,6 +101,19 @@ class EngineCore:
     def check_room(self) -> None:
         """Raise unless a request could be admitted now."""
         self._bridge.check_room(1)
+
+    async def off_loop(self, work: Callable[[], T], *, large: bool = False) -> T:
+        """Run `work` in a thread, and again if it turns out to need images from other hosts."""
+        try:
+            return await self._threads.run(work, large=large)
+        except NeedsFetching as needs:
+            params = needs.params
+        async with self._fetching:
+            token = FETCHED.set(await fetch_all(params))
+            try:
+                return await self._threads.run(work, large=True)
+            finally:
+                FETCHED.reset(token)
 
     async def prepare(self, read: Callable[[], AnyInputs], *, large: bool = False) -> Request:
         """Call `read` in a thread, then tokenize, validate and compile what it gives.
@@ -118,7 +144,8 @@ class EngineCore:
         )
 
     def admit(self, request: Request, *, packed: bool = True) -> Admission:
-        return Admission(self._bridge, self.encoder.vocabulary, request, self._serve_masks, packed)
+        vocabulary = self.encoder.vocabulary
+        return Admission(self._bridge, vocabulary, request, self._serve_masks, packed, self.pixels)
 
     async def _compile(
         self, structure: Mapping[str, Any] | None, reply_format: ReplyFormat
@@ -163,6 +190,7 @@ async def open_core(
     options: EngineOptions,
     run_ranks: Callable[[Callable[[Exception], None]], Awaitable[None]] | None = None,
     texts: TextTokenizer | None = None,
+    tiler: Tiler | None = None,
 ) -> AsyncIterator[EngineCore]:
     """`run_ranks` reports a lost rank to its argument, and is cancelled once the bridge ends."""
     bridge = Bridge(options.max_queued_requests, options.step_timeout)
@@ -196,6 +224,8 @@ async def open_core(
                     pooler = (
                         Pooler(texts, bridge.capacity, options.auto_truncate) if texts else None
                     )
+                    if tiler is not None and bridge.capacity.limits.tower:
+                        encoder.accept_images(tiler, options.media_hosts)
                     names = options.names_of(name)
                     yield EngineCore(names, bridge, encoder, defaults, services, pooler)
             finally:

@@ -186,6 +186,13 @@ async def _open(name: str, settings: EngineOptions, files: ModelFiles) -> AsyncI
         ranks = Ranks(files.folder, settings, member)
         open_runner = partial(ranks.open_runner, files.open_runner)
         async with open_core(
-            name, open_runner, files.encoder, files.defaults, settings, ranks.run, files.texts
+            name,
+            open_runner,
+            files.encoder,
+            files.defaults,
+            settings,
+            ranks.run,
+            files.texts,
+            files.tiler,
         ) as core:
             yield Engine(core)

@@ -229,7 +229,7 @@ class StepLoop:
 
     def _recover_from_oom(self, batch: Batch) -> None:
         """The step's newest sequence fails, so the same step is never tried twice."""
-        owners = [each.id for each in self._scheduler.owners(batch) if each is not None]
+        owners = self._scheduler.participants(batch)
         logger.warning("A step of %d sequences ran out of memory.", len(owners))
         if owners:
             self._fail(owners.pop(), GenerationError(OUT_OF_MEMORY))

@@ -9,6 +9,7 @@ import attrs
 
 from triolet.model.checkpoint.generation_config import GenerationDefaults, read_defaults
 from triolet.model.errors import LoadError
+from triolet.model.networks.vision.tiling import Tiler
 from triolet.model.parallel.membership import Membership, from_torchrun
 from triolet.model.runtime.interface import Runner
 from triolet.server.common.errors import RequestError
@@ -28,6 +29,7 @@ class ModelFiles:
     texts: TextTokenizer | None = None  # of a model that gives vectors
     is_encoder: bool = False
     weight_bytes: int = 0  # as they are stored
+    tiler: Tiler | None = None  # of a model that reads images
 
 
 def read_model(name: str, options: EngineOptions) -> ModelFiles:
@@ -65,4 +67,6 @@ def read_model(name: str, options: EngineOptions) -> ModelFiles:
     with suppress(OSError):  # loading will say what is wrong
         stored = 0 if options.load_format == "dummy" else stored_bytes(folder)
     load = partial(open_runner, checkpoint, options)
-    return ModelFiles(folder, load, encoder, defaults, texts, checkpoint.is_encoder, stored)
+    return ModelFiles(
+        folder, load, encoder, defaults, texts, checkpoint.is_encoder, stored, checkpoint.tiler
+    )

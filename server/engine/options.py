@@ -41,6 +41,11 @@ class EngineOptions(ModelOptions):
     auto_truncate: bool = option(
         False, "Cut a text that is too long to embed, rerank or classify, and do not refuse it."
     )
+    allowed_media_domains: str | Sequence[str] | None = option(
+        None,
+        "Hosts from which the server fetches images, comma-separated. Default: none.",
+        must_be("a host, or a list of hosts", _names),
+    )
     max_queued_requests: int = option(
         4096, "Sequences that may wait beyond --max-num-seqs before more are refused.", integer(0)
     )
@@ -50,6 +55,12 @@ class EngineOptions(ModelOptions):
         "The engine is unhealthy after a quarter of this.",
         positive(),
     )
+
+    @property
+    def media_hosts(self) -> frozenset[str]:
+        given = self.allowed_media_domains or ()
+        hosts = given.split(",") if isinstance(given, str) else given
+        return frozenset(host.strip().lower() for host in hosts)
 
     def names_of(self, model: str) -> tuple[str, ...]:
         given = self.served_model_name or model

@@ -9,12 +9,13 @@ import attrs
 
 from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.model.runtime.interface import Capacity, SamplerSettings, logit_bias
-from triolet.scheduler.batch import Job
+from triolet.scheduler.batch import Job, Tile
 from triolet.scheduler.hashing import block_digests, root_digest
 from triolet.server.common.errors import RequestError, invalid
 from triolet.server.common.sampling import Sampling
 from triolet.server.common.threads import check_cancelled
 from triolet.server.engine.restrictions import restrict
+from triolet.server.text.images.placing import Tiled
 from triolet.server.text.prompts import Prompt, PromptEncoder, TokenizedPrompt, Truncation, too_long
 from triolet.server.text.template import PLAIN, ReplyFormat
 
@@ -56,6 +57,12 @@ class Request:
     grammar: str | None = None  # known to compile
     relaxed: tuple[str, ...] = ()  # the keywords of its schemas that the grammar does not enforce
     truncated: frozenset[int] = frozenset()  # the prompts that were cut
+    images: tuple[Tiled, ...] = ()  # the jobs' tiles get their pixels when it is admitted
+
+    @property
+    def image_bytes(self) -> int:
+        """Of the images as they were given."""
+        return sum(image.picture.stored_bytes for image in self.images)
 
     @property
     def needs_grammar(self) -> bool:
@@ -81,7 +88,7 @@ def build_request(
     most = MAX_PROMPT_TOKENS if top is None else MAX_PROMPT_LOGPROBS // (top + 1)
     jobs: list[Job] = []
     settings: list[SamplerSettings] = []
-    tokens = 0
+    tokens, images = 0, list[Tiled]()
     for index, prompt in enumerate(inputs.prompts):
         check_cancelled()
         encoded = encoder.encode(prompt, capacity.vocab_size, capacity.max_model_len, truncation)
@@ -91,7 +98,9 @@ def build_request(
         if tokens > most and n * len(inputs.prompts) > 1:
             param = "n" if n > 1 else "prompt" if top is None else "prompt_logprobs"
             raise invalid(param, f"asks for more than {most} prompt tokens in one request")
-        jobs += [job := _job(encoded, sampling, stop_ids, capacity)] * n
+        images += encoded.images
+        tiles = _tiles(encoded, sampling, encoder, capacity)
+        jobs += [job := _job(encoded, sampling, stop_ids, tiles, capacity)] * n
         own = attrs.evolve(shared, prompt_length=len(job.prompt))
         settings += [attrs.evolve(own, key=_key(sampling.seed, choice)) for choice in range(n)]
     if sampling.logit_bias or sampling.allowed_token_ids:  # the settings hold them in less memory
@@ -99,7 +108,13 @@ def build_request(
     if _may_close(inputs.sampling, reply_format):
         reply_format = reply_format.with_budget(sampling.thinking_token_budget)
     request = Request(
-        tuple(jobs), tuple(settings), sampling, n, reply_format, truncated=frozenset(truncated)
+        tuple(jobs),
+        tuple(settings),
+        sampling,
+        n,
+        reply_format,
+        truncated=frozenset(truncated),
+        images=tuple(images),
     )
     if sampling.min_tokens and request.needs_grammar:
         cause = "min_tokens cannot be combined with a grammar, which decides where the reply ends."
@@ -127,8 +142,22 @@ def _truncation(sampling: Sampling, max_model_len: int) -> Truncation | None:
     return Truncation(keep, sampling.truncation_side)
 
 
+def _tiles(
+    encoded: TokenizedPrompt, sampling: Sampling, encoder: PromptEncoder, capacity: Capacity
+) -> tuple[Tile, ...]:
+    if not encoded.images or encoder.images is None:
+        return ()
+    if capacity.limits.whole_rows and sampling.prompt_logprobs is not None:
+        raise invalid("prompt_logprobs", "cannot score an image whose tokens see each other")
+    return encoder.images.tiles(encoded.images, encoded.tokens, sampling.cache_salt or "")
+
+
 def _job(
-    encoded: TokenizedPrompt, sampling: Sampling, stop_ids: frozenset[int], capacity: Capacity
+    encoded: TokenizedPrompt,
+    sampling: Sampling,
+    stop_ids: frozenset[int],
+    tiles: tuple[Tile, ...],
+    capacity: Capacity,
 ) -> Job:
     prompt, salt = array("i", encoded.tokens), sampling.cache_salt or ""
     room = capacity.max_model_len - len(prompt)
@@ -140,7 +169,10 @@ def _job(
         stop_ids=stop_ids,
         cache_salt=salt,
         score_prompt=sampling.prompt_logprobs is not None,
-        digests=tuple(block_digests(root_digest(salt), encoded.tokens, capacity.limits.block_size)),
+        digests=tuple(
+            block_digests(root_digest(salt), encoded.tokens, capacity.limits.block_size, tiles)
+        ),
+        tiles=tiles,
     )
 
 

@@ -1,7 +1,7 @@
 """`Chat`: a conversation as a prompt, and the one place where its messages are normalised."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import attrs
@@ -12,12 +12,17 @@ from triolet.server.common.sampling import check_unicode
 from triolet.server.common.threads import check_cancelled
 
 Message = Mapping[str, Any]
+AddImage = Callable[[Mapping[str, Any], str], str]  # is given the part, and where it is
+IMAGE_PARTS = ("image_url", "image", "input_image")
 ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @attrs.frozen
 class Chat:
-    """Messages, with the tools that the model may call. Names and shapes are the HTTP API's."""
+    """Messages, with the tools that the model may call. Names and shapes are the HTTP API's.
+
+    An image is a part `{"type": "image", "image": x}`: a `Path`, bytes, or an image of Pillow's.
+    """
 
     messages: Sequence[Message]
     tools: Sequence[Mapping[str, Any]] = attrs.field(default=(), kw_only=True)
@@ -38,18 +43,25 @@ def placeholder(kind: object) -> str:
     return f"[{name} omitted: this model reads only text]"
 
 
-def normalise(messages: Sequence[object]) -> list[dict[str, Any]]:
-    """The form that templates expect: text content, no nulls, and arguments as objects."""
+def normalise(
+    messages: Sequence[object], add_image: AddImage | None = None
+) -> list[dict[str, Any]]:
+    """The form that templates expect: text content, no nulls, and arguments as objects.
+
+    For a model that reads images, `add_image` gives the text that stands for each.
+    """
     roles = [each.get("role") if isinstance(each, Mapping) else None for each in messages]
     turns = (at for at, role in enumerate(roles) if role in ("user", "assistant", "tool"))
     latest, reader = max(turns, default=-1), JsonReader()
     return [
-        _message(each, f"messages[{at}]", reader, is_new=at == latest and roles[at] == "user")
+        _message(each, f"messages[{at}]", reader, at == latest and roles[at] == "user", add_image)
         for at, each in enumerate(messages)
     ]
 
 
-def _message(message: object, param: str, reader: JsonReader, is_new: bool) -> dict[str, Any]:
+def _message(
+    message: object, param: str, reader: JsonReader, is_new: bool, add_image: AddImage | None
+) -> dict[str, Any]:
     check_cancelled()
     if not isinstance(message, Mapping):
         raise invalid(param, "must be an object")
@@ -57,7 +69,7 @@ def _message(message: object, param: str, reader: JsonReader, is_new: bool) -> d
     if role not in ROLES:
         raise invalid(f"{param}.role", f"must be one of {', '.join(ROLES)}")
     if isinstance(content, list | tuple):
-        content = "\n".join(_text_of(part, f"{param}.content", is_new) for part in content)
+        content = _joined(content, f"{param}.content", is_new, add_image)
     elif content is None and role == "assistant":
         content = message.get("refusal") or ""
     if not isinstance(content, str):
@@ -83,7 +95,20 @@ def _message(message: object, param: str, reader: JsonReader, is_new: bool) -> d
     return normal
 
 
-def _text_of(part: object, param: str, is_new: bool) -> str:
+def _joined(parts: Sequence[Any], param: str, is_new: bool, add_image: AddImage | None) -> str:
+    """A line break goes between two texts, and nothing beside an image."""
+    pieces, separator = [], ""
+    for index, part in enumerate(parts):
+        if add_image and isinstance(part, Mapping) and part.get("type") in IMAGE_PARTS:
+            pieces.append(add_image(part, f"{param}[{index}]"))
+            separator = ""
+        else:
+            pieces += separator, _text_of(part, param, is_new, add_image is not None)
+            separator = "\n"
+    return "".join(pieces)
+
+
+def _text_of(part: object, param: str, is_new: bool, reads_images: bool) -> str:
     if isinstance(part, str):
         return part
     if isinstance(part, Mapping) and (kind := part.get("type")) in ("text", "refusal"):
@@ -92,6 +117,8 @@ def _text_of(part: object, param: str, is_new: bool) -> str:
         raise invalid(param, "has a text part with no text")
     if isinstance(part, Mapping) and not is_new:
         return placeholder(part.get("type"))
+    if reads_images:
+        raise invalid(param, "may hold only text and images: this server reads no other media")
     raise invalid(param, "may hold only text parts: this server reads no images or other media")
 
 

@@ -1,7 +1,7 @@
 """Turns a prompt into token ids. Its work grows with the input, so it runs off the event loop."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import attrs
@@ -11,11 +11,14 @@ from triolet.server.common.sampling import check_unicode, is_integer
 from triolet.server.common.threads import check_cancelled
 from triolet.server.text.chat import Chat, Message
 from triolet.server.text.control_tokens import encode
+from triolet.server.text.images.placing import ChatImages, ImageFormat, Tiled
 from triolet.server.text.template import PLAIN, ChatTemplate, ReplyFormat
 from triolet.server.text.vocabulary import Vocabulary
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
+
+    from triolet.model.networks.vision.tiling import Tiler
 
 PIECE = 2**16  # characters
 MOST_VALUES = 2**19  # in the messages, or the tools, unless the context could hold more
@@ -39,6 +42,7 @@ class TokenizedPrompt:
     param: str  # the field to blame for it
     reply_format: ReplyFormat = PLAIN
     is_cut: bool = False
+    images: tuple[Tiled, ...] = ()
 
 
 @attrs.frozen
@@ -49,6 +53,8 @@ class Truncation:
     def cut(self, prompt: TokenizedPrompt) -> TokenizedPrompt:
         if len(prompt.tokens) <= self.keep:
             return prompt
+        if prompt.images:
+            raise invalid("truncate_prompt_tokens", "cannot cut a prompt that has images")
         kept = slice(-self.keep, None) if self.side == "left" else slice(self.keep)
         return attrs.evolve(prompt, tokens=prompt.tokens[kept], is_cut=True)
 
@@ -84,9 +90,18 @@ class PromptEncoder:
         self.backend = None if tokenizer is None else tokenizer.backend_tokenizer
         self.vocabulary = Vocabulary(self.backend)
         self._longest_token = 0 if tokenizer is None else max(map(len, tokenizer.get_vocab()))
+        self.images: ImageFormat | None = None
         self._template = None
         if chats and tokenizer is not None and tokenizer.chat_template:
             self._template = ChatTemplate(tokenizer, tool_call_parser, reasoning_parser)
+
+    def accept_images(self, tiler: "Tiler", hosts: Collection[str]) -> None:
+        """Unless the tokenizer cannot spell them."""
+        if self._template is None:
+            return
+        spell, arch = self.need_backend("messages").id_to_token, tiler.arch
+        if all(map(spell, (arch.image_token, *arch.frame_tokens))):
+            self.images = self._template.fit(ImageFormat(tiler, spell, hosts))
 
     def log_formats(self) -> None:
         if self._template is not None:
@@ -149,16 +164,19 @@ class PromptEncoder:
                 raise invalid("messages", "must be a list that is not empty")
             if len(prompt.messages) > max(max_model_len, spare_characters // 32):
                 raise too_long(max_model_len, f"more than {max_model_len}", "messages")
+            images = None if self.images is None else ChatImages(self.images)
             text, reply_format = template.render(
-                prompt, max(MOST_VALUES, 8 * max_model_len), check_length
+                prompt, max(MOST_VALUES, 8 * max_model_len), check_length, images
             )
+            if images and (count := images.count_tokens()) > most_tokens:
+                raise too_long(max_model_len, f"more than {count}", "messages")
             # Half a character, as in a tool's result that was cut, must not end a conversation.
             text = text.encode(errors="replace").decode()
             checked(template.control_tokens.reveal(text), "messages")
             # The template alone adds special tokens: no second BOS.
-            return TokenizedPrompt(
-                tuple(template.control_tokens.encode(text)), "messages", reply_format
-            )
+            tokens = template.control_tokens.encode(images.expand(text) if images else text)
+            placed = tuple(images.placed if images else ())
+            return TokenizedPrompt(tuple(tokens), "messages", reply_format, images=placed)
         if isinstance(prompt, Sequence) and not isinstance(prompt, bytes):
             return TokenizedPrompt(tuple(prompt), "prompt")  # type: ignore[arg-type]
         raise invalid("prompt", "must be text, token ids or chat messages")

@@ -19,6 +19,8 @@ from triolet.server.text.tools import read_calls
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast
 
+    from triolet.server.text.images.placing import ChatImages, ImageFormat
+
 __all__ = ["PLAIN", "ChatTemplate", "ReplyFormat"]
 
 MANY_MESSAGES = 256
@@ -47,8 +49,15 @@ class ChatTemplate:
         backend = tokenizer.backend_tokenizer
         self.format = ModelFormat(probes, backend, tool_call_parser, reasoning_parser)
 
+    def fit(self, format: "ImageFormat") -> "ImageFormat":
+        return format.fitted(self._fitter.render)
+
     def render(
-        self, chat: Chat, most_values: int, check_length: Callable[[int], None]
+        self,
+        chat: Chat,
+        most_values: int,
+        check_length: Callable[[int], None],
+        images: "ChatImages | None" = None,
     ) -> tuple[str, ReplyFormat]:
         """The text is for `controls.encode`. Sizes are checked before any work that grows with
         them: `check_length` is told of characters that the text will hold."""
@@ -59,7 +68,7 @@ class ChatTemplate:
             raise invalid("chat_template_kwargs", "must map names to values")
         if reserved := self._reserved.intersection(kwargs):
             raise invalid("chat_template_kwargs", f"must not set {min(reserved)}")
-        messages = normalise(chat.messages)
+        messages = normalise(chat.messages, None if images is None else images.add)
         check_length(sum([len(m["content"]) for m in messages if m["role"] in _UNTRUSTED]))
         parts = {"messages": messages, "tools": chat.tools, "chat_template_kwargs": kwargs}
         for param, part in parts.items():
@@ -82,6 +91,7 @@ class ChatTemplate:
                 text = self._fitter.render(
                     messages,
                     tools,
+                    images.as_parts if images else None,
                     add_generation_prompt=opens_turn,
                     continue_final_message=bool(chat.continue_final_message),
                     **kwargs,

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from tokenizers import Tokenizer
 
+from triolet.model.checkpoint.json_files import read_json
 from triolet.model.errors import LoadError, one_line
 from triolet.server.text.control_tokens import encode
 from triolet.server.text.vocabulary import Vocabulary
@@ -29,6 +30,8 @@ def load_tokenizer(
         tokenizer = _load_checked(folder, decodes)
     except Exception as error:
         raise LoadError(f"cannot read the tokenizer in {folder}: {one_line(error)}") from error
+    if not tokenizer.chat_template and (path := folder / "chat_template.json").exists():
+        tokenizer.chat_template = read_json(path).get("chat_template")  # a processor's
     if chat_template is not None:
         tokenizer.chat_template = _read_template(chat_template)
         try:

@@ -41,6 +41,7 @@ STAGES = {
         part("operations", 200, (*TESTS, *ENGINE), gib=5, target="kernel_tests:operations"),
         part("long_variants", 150, ENGINE, gib=20),
         part("encoders", 150, ENGINE, gib=4),
+        part("images", 200, (*ORACLE, "PIL", "hypothesis"), gib=4),
         part("newer_no_sync", 150, ORACLE, gib=2, target="no_sync:newer"),
     ),
     "serving": (

@@ -8,10 +8,22 @@ from triolet.scheduler.batch import PLACEHOLDER, Job, Limits
 from triolet.scheduler.scheduler import Scheduler
 
 
+def as_seen(job):
+    """The prompt, with a number in each image's rows that tells which image it is."""
+    seen = list(job.prompt)
+    for tile in job.tiles:
+        seen[tile.start : tile.end] = (_encoded(tile, row) for row in range(tile.length))
+    return seen
+
+
+def _encoded(tile, row):
+    return 100 * tile.digest[0] + row
+
+
 def expected_reply(job, model=babble):
     reply = []
     while len(reply) < job.max_tokens and not job.stop_ids.intersection(reply):
-        reply.append(model(list(job.prompt), reply))
+        reply.append(model(as_seen(job), reply))
     return reply
 
 
@@ -38,7 +50,7 @@ class Harness:
         self.rows = 0
         self.in_flight = []
         self._slots, self._window_slots, self._states = {}, {}, {}
-        self._latest = {}
+        self._latest, self._encoded, self._pieces = {}, {}, {}
 
     def add(self, prompt, max_tokens=4, **keywords):
         (key,) = self.add_request([prompt], max_tokens, **keywords)
@@ -64,7 +76,10 @@ class Harness:
         assert rows <= budget
         assert sum(span.logit_rows for span in batch.spans) <= self.scheduler.limits.max_logit_rows
         self.rows += rows
-        drawn = {span.sequence_id: self._run(span) for span in batch.spans}
+        for piece in batch.tile_steps:
+            self._encode(piece)
+        spans = map(self._with_images, batch.spans, batch.tile_rows or [None] * len(batch))
+        drawn = {span.sequence_id: self._run(span) for span in spans}
         if self.scheduler.limits.window:
             self._run_windows(batch)
         if self.scheduler.limits.num_states:
@@ -74,12 +89,35 @@ class Harness:
         self.check()
         return batch
 
+    def _encode(self, piece):
+        limits, tile, places = self.scheduler.limits, piece.tile, piece.places
+        assert not places.start or self._pieces[piece.slot] == (tile.digest, places.start)
+        assert places.stop % limits.tower.group == 0
+        self._pieces[piece.slot] = tile.digest, places.stop
+        is_done = places.stop == limits.tower.passes * tile.patches
+        for row in range(tile.length):
+            block = piece.blocks[row // limits.block_size]
+            assert self.scheduler.cache.images.pool.holders(block) == 1
+            self._encoded[block, row % limits.block_size] = _encoded(tile, row) if is_done else None
+
+    def _with_images(self, span, own):
+        begun = [t for t in self.jobs[span.sequence_id].tiles if t.start < span.end]
+        assert (own and own.tile) == (begun[-1] if begun else None)
+        if own is None or span.start >= (tile := own.tile).end:
+            return span
+        limits, size = self.scheduler.limits, self.scheduler.limits.block_size
+        assert tile.start <= span.start
+        assert span.end >= tile.end or not limits.whole_rows
+        rows = range(span.start - tile.start, min(span.end, tile.end) - tile.start)
+        encoded = tuple(self._encoded[own.blocks[row // size], row % size] for row in rows)
+        return span._replace(tokens=encoded + span.tokens[len(rows) :])
+
     def _run(self, span):
         size, job = self.scheduler.limits.block_size, self.jobs[span.sequence_id]
         slots = [(span.blocks[at // size], at % size) for at in range(span.end)]
         prefix = self._slots[slots[span.start - 1]] if span.start else (job.cache_salt,)
         assert len(prefix) == span.start + 1
-        assert prefix[: len(job.prompt) + 1] == (job.cache_salt, *job.prompt[: span.start])
+        assert prefix[: len(job.prompt) + 1] == (job.cache_salt, *as_seen(job)[: span.start])
         assert all(self._slots[slots[at]] == prefix[: at + 2] for at in range(span.start))
         drawn = []
         for slot, token in zip(slots[span.start :], span.tokens, strict=True):
@@ -151,8 +189,9 @@ class Harness:
             if len(self.endings) == len(self.jobs):
                 now = self.scheduler.statistics()
                 assert now.kv_blocks_used == now.window_blocks_used == now.states_used == 0
+                assert now.image_slots_used == now.image_blocks_used == 0
                 return
-            assert self.step(budget).spans, "there is work, and yet nothing was scheduled"
+            assert self.step(budget), "there is work, and yet nothing was scheduled"
         raise AssertionError("it does not finish")
 
     def check(self):
@@ -165,6 +204,11 @@ class Harness:
             for each in running:
                 behind = max(0, each.computed + 1 - limits.window) // limits.block_size
                 assert len(windows.held(each)) == len(each.blocks) - behind
+        if images := scheduler.cache.images:
+            claims = images._claims
+            assert {*claims, *images._line} <= scheduler.running.keys()
+            _check_pool(images.pool, [each.blocks for each in claims.values()])
+            _check_pool(images.slots, [{each.slot} - {None} for each in claims.values()])
         assert not any(each.blocks for each in scheduler.waiting.values())
         assert len(scheduler.running) <= scheduler.limits.max_num_seqs
         live = sorted([*scheduler.running, *scheduler.waiting])

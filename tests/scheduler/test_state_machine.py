@@ -1,15 +1,19 @@
 import math
 
+from attrs import evolve
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule
 
 from tests.scheduler.harness import Harness, expected_reply
 from tests.support.fake import babble
+from triolet.scheduler.batch import Tile, TowerLimits
 from triolet.scheduler.window_blocks import fewest_window_blocks
 
 POOL_TOKENS = 32
 STEMS = [[], [0, 1, 2, 0], [0, 1, 2, 0, 1, 2, 0, 1], [0, 1, 2, 0, 2, 2, 2, 2, 1, 1, 1, 1]]
+TOWER = TowerLimits(passes=4, group=2, slots=1, blocks=2, cost=1, attention_cost=0.1)
+WHOLE_TOWER = evolve(TOWER, whole_rows=6)
 
 
 def mostly_cyclic(prompt, generated):
@@ -26,12 +30,15 @@ class Machine(RuleBasedStateMachine):
         window=st.sampled_from([0, 0, 1, 4, 6, 9]),
         spare_window_blocks=st.sampled_from([0, 2, 9]),
         states=st.sampled_from([0, 0, 0, 2, 5, 12]),
+        tower=st.sampled_from([None, None, TOWER, evolve(TOWER, slots=2, blocks=5), WHOLE_TOWER]),
     )
-    def start(self, sequences, draft_rows, attention, window, spare_window_blocks, states):
+    def start(self, sequences, draft_rows, attention, window, spare_window_blocks, states, tower):
         sizes = POOL_TOKENS // 4, 4, sequences, 5, 0 if states else draft_rows
-        blocks = fewest_window_blocks(window, 4) + spare_window_blocks if window else 0
+        self.spare_rows = tower.whole_rows if tower else 0
+        blocks = fewest_window_blocks(window + self.spare_rows, 4) + spare_window_blocks
+        blocks *= bool(window)
         kinds = {"window": window, "num_window_blocks": blocks, "num_states": states}
-        self.harness = Harness(*sizes, mostly_cyclic, attention, **kinds)
+        self.harness = Harness(*sizes, mostly_cyclic, attention, tower=tower, **kinds)
 
     @rule(
         stem=st.sampled_from(STEMS),
@@ -54,6 +61,21 @@ class Machine(RuleBasedStateMachine):
         for _ in range(copies):
             self.harness.add_request([(*stem, *tail)] * choices, max_tokens, **extras)
 
+    @precondition(lambda self: self.harness.scheduler.limits.tower)
+    @rule(
+        stem=st.sampled_from(STEMS[:2]),
+        images=st.lists(st.tuples(st.integers(1, 2), st.sampled_from([1, 6])), max_size=3),
+        max_tokens=st.integers(0, 6),
+        choices=st.sampled_from([1, 1, 3]),
+        priority=st.integers(-1, 1),
+    )
+    def add_with_images(self, stem, images, max_tokens, choices, priority):
+        prompt, tiles = [*stem, 1], []
+        for content, length in images:
+            tiles.append(Tile(len(prompt), length, (2, length), bytes([content, length])))
+            prompt += [2] * length + [1]
+        self.harness.add_request([prompt] * choices, max_tokens, priority, tiles=tuple(tiles))
+
     @rule(
         budget=st.integers(5, 14),
         cost=st.sampled_from([1, 30, math.inf]),
@@ -64,7 +86,7 @@ class Machine(RuleBasedStateMachine):
     def step(self, budget, cost, overlapped, count, late):
         harness, scheduler = self.harness, self.harness.scheduler
         for _ in range(count):
-            batch = harness.launch(budget, cost)
+            batch = harness.launch(budget + self.spare_rows, cost)
             while len(harness.in_flight) > 1:
                 harness.commit()
             for span, owner in zip(batch.spans, scheduler.owners(batch), strict=True):
@@ -94,7 +116,7 @@ class Machine(RuleBasedStateMachine):
     def teardown(self):
         if (harness := getattr(self, "harness", None)) is None:
             return
-        harness.finish(budget=7)
+        harness.finish(budget=7 + self.spare_rows)
         for key, job in harness.jobs.items():
             reply, expected = harness.replies[key], expected_reply(job, mostly_cyclic)
             if harness.endings[key] == "released":

@@ -13,6 +13,8 @@ from tests.support.completions import body_of, complete, finish, start
 from tests.support.costly import AMBIGUOUS, STOPS, chained_gbnf, chained_schema, empty_arrays
 from tests.support.http1 import open_http1
 from tests.support.http2 import open_http2
+from tests.support.images import asking, picture, saved
+from tests.support.server import CHAT
 from tests.support.tokenizer import VOCAB_SIZE
 
 PATH = "/v1/completions"
@@ -32,7 +34,7 @@ COSTLY = [
 ]
 
 
-def draw_order(rng):
+def draw_order(rng, image_share=0):
     """Prompts share prefixes, so that the cache and its eviction take part."""
 
     def prompt():
@@ -40,7 +42,12 @@ def draw_order(rng):
         return shared + rng.choices(range(256), k=rng.choice([1, 5, 20, 90]))
 
     shape = rng.choice(["one", "one", "one", "choices", "list"])
-    return {
+    chat = {}
+    if rng.random() < image_share:
+        count, opening = rng.choice([1, 1, 2]), rng.choice(["", "See these."])
+        images = [picture(rng.randrange(500), 60, rng.choice([20, 40])) for _ in range(count)]
+        chat["messages"] = asking(opening, *images)
+    return chat | {
         "prompt": [prompt(), prompt()] if shape == "list" else prompt(),
         "n": 2 if shape == "choices" else 1,
         "max_tokens": rng.choice([1, 4, 8, 16]),
@@ -50,11 +57,14 @@ def draw_order(rng):
 
 
 class Crowd:
-    def __init__(self, seed, addresses, certificate):
+    def __init__(self, seed, addresses, certificate, image_share):
+        self.image_share = image_share
         self.seed = seed
         self.addresses = addresses
         self.tls = {open_http1: certificate.client(), open_http2: certificate.client("h2")}
-        self.orders = [draw_order(random.Random(f"{seed} order {n}")) for n in range(100)]
+        self.orders = [
+            draw_order(random.Random(f"{seed} order {n}"), image_share) for n in range(100)
+        ]
         self.expected = []
         self.acts = collections.Counter()
         self.statuses = collections.Counter()
@@ -162,7 +172,8 @@ class Crowd:
 
     async def _start_and_tire(self, rng, client):
         """Start a request that is long, and wait for a random part of it."""
-        order = draw_order(rng) | {"max_tokens": 200, "stream": rng.random() < 0.5}
+        order = draw_order(rng, self.image_share)
+        order |= {"max_tokens": 200, "stream": rng.random() < 0.5}
         if rng.random() < 0.15:
             order["prompt"] = rng.choices(range(256), k=180)  # several steps of prefill
         call = await start(client, **order)
@@ -225,6 +236,7 @@ class Crowd:
                 (PATH, b'{"prompt": "a", "temperature": NaN}', 400),
                 (PATH, body_of([7] * 500), 400),
                 (PATH, rng.randbytes(100), 400),
+                (CHAT, body_of(None, messages=asking(saved(picture(0))[:-200])), 400),
                 ("/nowhere", b"x" * 300_000, 404),
             ]
         )

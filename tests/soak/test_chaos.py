@@ -12,8 +12,8 @@ import trio
 from tests.soak.clients import Crowd
 from tests.soak.clock import PausableClock
 from tests.support.checkpoints import save_tiny
-from tests.support.families import save_family
 from tests.support.hosts import PATIENCE
+from tests.support.images import save_reader
 from tests.support.processes import open_child
 from tests.support.tls import issue_certificate
 from triolet.server.transport.listener import Address
@@ -23,7 +23,7 @@ SEED = int(os.environ.get("TRIOLET_SOAK_SEED", 0))
 IS_LONG = REQUESTS >= 20_000  # in a shorter run, the allocator is still warming up
 WORKERS = 32
 MIB = 2**20
-# For each kind of cache, a family that has it, and whether steps overlap as on a GPU.
+# For each kind of cache, a family that has it and reads images, and whether steps overlap.
 RUNS = {
     "full": (None, "plain"),
     "window": ("gemma3", "overlapped"),
@@ -66,14 +66,15 @@ class Inspector:
 async def test_chaos(cache, clock, tmp_path_factory):
     folder, (family, loop) = tmp_path_factory.mktemp("soak"), RUNS[cache]
     model = tmp_path_factory.mktemp(cache)
-    model = save_family(model, family) if family else save_tiny(model)
+    model = save_reader(model, family) if family else save_tiny(model)
     certificate = issue_certificate(folder)
     command = [sys.executable, "-W", "error", "-m", "tests.soak.server", model, loop]
     command += [5 if IS_LONG else 3, certificate.certfile, certificate.keyfile, folder / "s"]
     environment = os.environ | {"OMP_NUM_THREADS": "1"}  # the other core is the clients'
     async with open_child(*command, stdin=subprocess.PIPE, env=environment) as child:
         listed = json.loads((await child.says(r"addresses (.*)\n"))[1])
-        crowd = Crowd(SEED, {name: Address(**a) for name, a in listed.items()}, certificate)
+        addresses = {name: Address(**a) for name, a in listed.items()}
+        crowd = Crowd(SEED, addresses, certificate, image_share=0.3 if family else 0)
         inspector = Inspector(child)
         await crowd.ask_each_alone()
         before = await inspector.at_rest()
@@ -97,7 +98,7 @@ async def test_chaos(cache, clock, tmp_path_factory):
         print(f"{name}: {json.dumps(value, sort_keys=True)}")
     assert not after["complaints"]
     assert after["resources"] == before["resources"]
-    for name in ("running", "waiting", "kv_blocks_used", "window_blocks_used", "states_used"):
+    for name in ("running", "waiting", *(n for n in after["engine"] if n.endswith("_used"))):
         assert after["engine"][name] == 0, name
     if IS_LONG:
         second_half = resident[len(resident) // 2 - 1 :]
@@ -106,6 +107,7 @@ async def test_chaos(cache, clock, tmp_path_factory):
     assert crowd.verified > REQUESTS / 5
     assert bool(after["engine"]["window_blocks_total"]) == (cache == "window")
     assert bool(after["engine"]["states_total"]) == (cache == "state")
+    assert bool(after["engine"]["encoded_tiles"]) == bool(family)
     assert after["engine"]["preemptions"]
     assert after["engine"]["cached_prompt_tokens"]
     phases = ("upload or tokenizing", "queue", "prefill", "decode")

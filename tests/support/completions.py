@@ -11,6 +11,9 @@ def body_of(prompt, **fields):
 
 
 async def start(client, prompt, **fields):
+    """With `messages` among the fields, it is a chat, and the prompt is ignored."""
+    if "messages" in fields:
+        return await client.request("POST", "/v1/chat/completions", body_of(None, **fields))
     return await client.request("POST", "/v1/completions", body_of(prompt, **fields))
 
 
@@ -35,7 +38,7 @@ async def finish(call, received=b""):
     tokens, reasons = {}, {}
     for message in messages:
         for choice in message.get("choices", ()):
-            tokens.setdefault(choice["index"], []).extend(choice["token_ids"])
+            tokens.setdefault(choice["index"], []).extend(choice.get("token_ids") or ())
             reasons[choice["index"]] = choice["finish_reason"]
     finished = done and bool(reasons) and all(reasons.values())
     return Outcome(call.status, tokens, finished, messages[-1].get("error", {}).get("code"))

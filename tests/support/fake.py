@@ -15,7 +15,7 @@ from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.model.runtime.interface import Capacity, Sampled, Score
 from triolet.scheduler.batch import DEAD_END, FAILED, PLACEHOLDER, Limits
 from triolet.server.engine.core import open_core
-from triolet.server.engine.engine import Engine
+from triolet.server.engine.engine import Engine, core_of
 from triolet.server.engine.loop import ABANDONED
 from triolet.server.engine.options import EngineOptions
 from triolet.server.text.prompts import PromptEncoder
@@ -201,3 +201,5 @@ def assert_idle(engine):
     statistics = engine.statistics()
     assert (statistics.running, statistics.waiting, statistics.kv_blocks_used) == (0, 0, 0)
     assert (statistics.window_blocks_used, statistics.states_used) == (0, 0)
+    assert (statistics.image_slots_used, statistics.image_blocks_used) == (0, 0)
+    assert not (pixels := core_of(engine).pixels) or pixels.held == 0

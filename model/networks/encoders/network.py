@@ -11,17 +11,21 @@ from triolet.model.networks.step import Matrix, Projection, Step
 
 
 @attrs.frozen(kw_only=True)
-class TextRows:
-    """Some rows of a step: whole texts, or a run of one long text's tokens."""
+class EncoderRows:
+    """Some rows of a step: whole inputs, or a run of one long input's."""
 
-    tokens: Tensor
-    token_types: Tensor
-    table_rows: Tensor  # in the table of positions and token types
     layout: BatchLayout
     # What one pass leaves for the next.
     states: Tensor  # [rows, width]
     qkv: Tensor  # [rows, 3 * width]; only its queries are read again
     caches: Sequence[Any]  # layers take turns with them
+
+
+@attrs.frozen(kw_only=True)
+class TextRows(EncoderRows):
+    tokens: Tensor
+    token_types: Tensor
+    table_rows: Tensor  # in the table of positions and token types
 
 
 class EncoderNetwork(Protocol):
@@ -55,19 +59,16 @@ class EncoderLayer:
 
 @attrs.frozen(kw_only=True)
 class Encoder:
-    """An `EncoderNetwork` that only calls kernels, so any back end can replay it.
+    """Layers that only call kernels, so any back end can replay them.
 
     Only attention reads other rows. So a pass runs from one layer's attention up to the next one's.
     """
 
     width: int
     inner_size: int
-    embedding: Matrix
-    positions: Matrix | None
-    embedding_norm: Norm
     layers: tuple[EncoderLayer, ...]
     activation: Activation
-    final_norm: Norm | None  # with one, a norm comes before each branch, and not after
+    norms_first: bool  # a norm comes before each branch, and not after
 
     @property
     def passes(self) -> int:
@@ -77,34 +78,27 @@ class Encoder:
     def attention(self) -> Attention:
         return self.layers[0].attention
 
-    def run_pass(self, number: int, step: Step, rows: TextRows) -> None:
+    def run_pass(self, number: int, step: Step, rows: EncoderRows) -> None:
+        """Before the first, `rows.states` has the input."""
         kernels, states, branch = step.kernels, rows.states, step.buffer("branch", self.width)
         if number:
             self._finish_layer(number - 1, step, rows, branch)
-        else:
-            kernels.embed(states, self.embedding, rows.tokens)
-            if self.positions is not None:
-                kernels.embed(branch, self.positions, rows.table_rows)
-            added = None if self.positions is None else branch
-            kernels.norm(states, states, self.embedding_norm, added)
         if number == len(self.layers):
-            if self.final_norm is not None:
-                kernels.norm(states, states, self.final_norm)
             return
         layer, cache = self.layers[number], rows.caches[number % len(rows.caches)]
-        if self.final_norm is not None and layer.attention_norm is not None:
+        if self.norms_first and layer.attention_norm is not None:
             kernels.norm(branch, states, layer.attention_norm)
             states = branch
         step.linear(rows.qkv, states, layer.qkv)
-        kernels.rotate_and_store(rows.qkv, layer.attention, rows.layout, cache)
+        kernels.rotate_and_store(rows.qkv, layer.attention, rows.layout.for_rotating, cache)
 
-    def _finish_layer(self, index: int, step: Step, rows: TextRows, branch: Tensor) -> None:
+    def _finish_layer(self, index: int, step: Step, rows: EncoderRows, branch: Tensor) -> None:
         kernels, layer, states = step.kernels, self.layers[index], rows.states
         mixed = step.buffer("mixed", self.width)  # [rows, heads * head size]
         cache = rows.caches[index % len(rows.caches)]
         kernels.attend(mixed, rows.qkv, layer.attention, rows.layout, cache)
         step.linear(branch, mixed, layer.attention_out)
-        if self.final_norm is None:
+        if not self.norms_first:
             assert layer.attention_norm is not None
             kernels.norm(states, states, layer.attention_norm, branch)
             self._mlp(step, layer, branch, states)
@@ -120,3 +114,26 @@ class Encoder:
             inner = step.buffer("inner", self.inner_size)
         step.kernels.activate(inner, up, self.activation)
         step.linear(out, inner, layer.down)
+
+
+@attrs.frozen(kw_only=True)
+class TextEncoder(Encoder):
+    """Our own `EncoderNetwork`."""
+
+    embedding: Matrix
+    positions: Matrix | None
+    embedding_norm: Norm
+    final_norm: Norm | None
+
+    def run_pass(self, number: int, step: Step, rows: EncoderRows) -> None:
+        assert isinstance(rows, TextRows)
+        kernels, states, placed = step.kernels, rows.states, None
+        if not number:
+            kernels.embed(states, self.embedding, rows.tokens)
+            if self.positions is not None:
+                placed = step.buffer("branch", self.width)
+                kernels.embed(placed, self.positions, rows.table_rows)
+            kernels.norm(states, states, self.embedding_norm, placed)
+        super().run_pass(number, step, rows)
+        if number == len(self.layers) and self.final_norm is not None:
+            kernels.norm(states, states, self.final_norm)

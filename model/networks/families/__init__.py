@@ -16,6 +16,7 @@ from triolet.model.networks.families import (
     glm,
     gpt2,
     gpt_oss,
+    idefics,
     llama,
     ministral,
     mistral,
@@ -37,6 +38,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "glm4_moe": glm.glm4_moe,
     "gpt2": gpt2.gpt2,
     "gpt_oss": gpt_oss.gpt_oss,
+    "idefics3": idefics.idefics3,
     "kimi_k2": deepseek.deepseek_v3,
     "kimi_k25": deepseek.kimi_k25,
     "llama": llama.llama,
@@ -57,6 +59,7 @@ FAMILIES: dict[str, Callable[[Any], Architecture]] = {
     "qwen3_vl": qwen.qwen3_vl,
     "qwen3_vl_moe": qwen.qwen3_vl_moe,
     "smollm3": smollm.smollm3,
+    "smolvlm": idefics.idefics3,
 }
 _READ_AS = {"kimi_k2": "deepseek_v3"}  # transformers has no config of that name
 

@@ -24,7 +24,7 @@ class SelfAttention:
         kernels, attention, layout = step.kernels, self.attention, layout.of(self.attention)
         attended = step.buffer("attended", attention.heads * attention.head_size)
         qkv = step.linear("qkv", hidden, self.qkv)  # [rows, (heads + 2 kv_heads) * head_size]
-        kernels.rotate_and_store(qkv, attention, layout, cache)
+        kernels.rotate_and_store(qkv, attention, layout.for_rotating, cache)
         kernels.attend(attended, qkv, attention, layout, cache)  # [rows, heads * head_size]
         if self.gate is not None:
             kernels.gate(attended, attended, step.linear("gates", hidden, self.gate), "sigmoid")

@@ -17,6 +17,7 @@ from triolet.server.api.encoding import LazyText, to_json
 from triolet.server.api.errors import ApiError
 from triolet.server.common.errors import invalid
 from triolet.server.common.output import Chunk, Usage
+from triolet.server.engine.core import EngineCore
 from triolet.server.engine.request import Inputs
 from triolet.server.text.chat import Chat
 from triolet.server.text.prompts import sizes_in
@@ -75,9 +76,9 @@ class MessagesBody(CountBody, SamplingFields):
     output_format: JsonObject | None = None
 
 
-def _chat(fields: CountBody) -> Chat:
+def _chat(fields: CountBody, core: EngineCore) -> Chat:
     toolbox = Toolbox(fields.tools or ())
-    messages = read_messages(fields.system, fields.messages, toolbox)
+    messages = read_messages(fields.system, fields.messages, toolbox, core.reads_images)
     choice = fields.tool_choice or _ToolChoice(type="auto")
     if choice.type not in (*_CHOICES, "tool"):
         raise invalid("tool_choice.type", "must be auto, any, tool or none")
@@ -128,7 +129,7 @@ class CountTokens(_AnthropicErrors, Query):
     task = "generate"
 
     def answer(self, body: JsonObject) -> JsonObject:
-        return {"input_tokens": len(count(self.core, _chat(read(CountBody, body))))}
+        return {"input_tokens": len(count(self.core, _chat(read(CountBody, body), self.core)))}
 
 
 class Messages(_AnthropicErrors, BlockDialect):
@@ -158,7 +159,7 @@ class Messages(_AnthropicErrors, BlockDialect):
             structured_outputs=read_format(wanted, param),
         )
         self.stream = fields.stream
-        return Inputs([_chat(fields)], sampling)
+        return Inputs([_chat(fields, self.core)], sampling)
 
     def _message(
         self, content: list[JsonObject], ending: JsonObject, usage: JsonObject

@@ -51,12 +51,12 @@ class _ToolResult:
 
 
 def read_messages(
-    system: str | list[JsonObject], given: list[JsonObject], toolbox: Toolbox
+    system: str | list[JsonObject], given: list[JsonObject], toolbox: Toolbox, reads_images: bool
 ) -> list[JsonObject]:
     """The toolbox learns of each tool that the history names."""
     if not given:
         raise invalid("messages", "must not be empty")
-    reader = _BlockReader(toolbox)
+    reader = _BlockReader(toolbox, reads_images)
     texts = reader.texts(system, "system", is_new=True)
     # The billing header changes on every call, and would keep the prefix cache from ever hitting.
     if texts and texts[0].startswith(_BILLING_HEADER):
@@ -73,8 +73,9 @@ def read_messages(
 class _BlockReader:
     """Media that `is_new` is refused. Anything else that has no text leaves a placeholder."""
 
-    def __init__(self, toolbox: Toolbox) -> None:
+    def __init__(self, toolbox: Toolbox, reads_images: bool) -> None:
         self._toolbox = toolbox
+        self._reads_images = reads_images
 
     def turns(self, message: _Message, param: str, is_latest: bool) -> Iterator[JsonObject]:
         """A tool's result is a turn of its own, ahead of the user's words."""
@@ -82,7 +83,7 @@ class _BlockReader:
         if role not in ("user", "assistant", "system"):
             raise invalid(f"{param}.role", "must be user, assistant or system")
         blocks = [{"type": "text", "text": blocks}] if isinstance(blocks, str) else blocks
-        texts, thoughts, calls, results = [], [], [], 0
+        texts, thoughts, calls, results = list[str | JsonObject](), [], [], 0
         for index, block in enumerate(blocks):
             where = f"{param}.content[{index}]"
             match role, read(Typed, block, where).type:
@@ -104,15 +105,29 @@ class _BlockReader:
                 case _:
                     # Agents put the files that a tool has read after its result.
                     is_new = is_latest and role == "user" and not results
-                    texts.append(self._text(block, where, is_new))
+                    texts.append(self._part(block, where, is_new))
         if texts or not results:
             reasoning = "\n".join(thoughts) or None
             yield {"role": role, "content": texts, "reasoning": reasoning, "tool_calls": calls}
 
     def _result(self, result: _ToolResult, param: str) -> JsonObject:
-        text = "\n".join(self.texts(result.content, f"{param}.content", is_new=False))
-        text = f"Error: {text}" if result.is_error or result.status == "failed" else text
-        return {"role": "tool", "tool_call_id": result.tool_use_id, "content": text}
+        blocks = result.content
+        blocks = [{"type": "text", "text": blocks}] if isinstance(blocks, str) else blocks
+        parts = [self._part(b, f"{param}.content[{at}]", False) for at, b in enumerate(blocks)]
+        if result.is_error or result.status == "failed":
+            first = parts.pop(0) if parts and isinstance(parts[0], str) else ""
+            parts.insert(0, f"Error: {first}")
+        return {"role": "tool", "tool_call_id": result.tool_use_id, "content": parts}
+
+    def _part(self, block: Any, param: str, is_new: bool) -> str | JsonObject:
+        if not (self._reads_images and read(Typed, block, param).type in ("image", "image_url")):
+            return self._text(block, param, is_new)
+        match block.get("source"):
+            case {"type": "base64", "data": str(data)}:
+                url = f"data:;base64,{data}"
+            case source:
+                url = source or block.get("image_url")
+        return {"type": "image_url", "image_url": url, "param": param}
 
     def texts(self, content: str | list[Any], param: str, is_new: bool) -> list[str]:
         if isinstance(content, str):
@@ -127,6 +142,8 @@ class _BlockReader:
             text = self._quoted(block, param, is_new)
         if text is None and is_new and kind in _MEDIA:
             reason = f"this server reads text, and no images or other blocks of type {kind!r}"
+            if self._reads_images:
+                reason = f"this server reads no blocks of type {kind!r} here"
             raise unsupported(param, reason)
         return placeholder(kind) if text is None else text
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import attrs
 
-from triolet.server.api.bodies import LARGE_BODY_BYTES
+from triolet.server.api.bodies import LARGE_BODY_BYTES, MAX_BODY_BYTES
 from triolet.server.api.dialects.base import TurnsOutLarge
 from triolet.server.api.dialects.fields import JsonObject, read, unsupported
 from triolet.server.api.dialects.responses_stored import StoredResponse, StoredResponses, size_of
@@ -86,11 +86,15 @@ def encoded(value: Any, param: str) -> RawJson:
 class Conversation:
     """Gathers a request's messages, and the tools that they load. Runs off the event loop."""
 
-    def __init__(self, stored: StoredResponses, max_model_len: int, is_large: bool) -> None:
+    def __init__(
+        self, stored: StoredResponses, max_model_len: int, is_large: bool, reads_images: bool
+    ) -> None:
         self.loaded: list[Tool] = []
         self._stored = stored
         self._max_model_len = max_model_len
         self._most_recalled = max(MAX_RECALLED_BYTES, BYTES_PER_TOKEN * max_model_len)
+        self._most_recalled += MAX_BODY_BYTES * reads_images  # a history holds them as they came
+        self._reads_images = reads_images
         self._is_large = is_large
         self._recalled = 0
         self._messages: list[JsonObject] = []
@@ -173,7 +177,8 @@ class Conversation:
                 self._say(read(_Message, item, param), param)
             case "reasoning":
                 thought = read(_Thought, item, param)
-                if text := _text(thought.content or thought.summary or "", f"{param}.content")[0]:
+                given = thought.content or thought.summary or ""
+                if text := "\n".join(_parts(given, f"{param}.content", False)[0]):
                     self._turn("assistant").setdefault("reasoning", []).append(text)
             case "function_call" | "custom_tool_call":
                 call = read(_Call, item, param)
@@ -181,7 +186,8 @@ class Conversation:
                 self._call(call.call_id, qualified(call.namespace, call.name), arguments)
             case "function_call_output" | "custom_tool_call_output":
                 output = read(_Output, item, param)
-                self._result(output.call_id, _text(output.output, f"{param}.output")[0])
+                parts, _ = _parts(output.output, f"{param}.output", self._reads_images)
+                self._result(output.call_id, parts)
             case "tool_search_call":
                 written = encoded(item.get("arguments") or {}, f"{param}.arguments")
                 self._call(read(_Search, item, param).call_id, SEARCH, "".join(written.slices))
@@ -199,17 +205,18 @@ class Conversation:
         role = "system" if message.role == "developer" else message.role
         if role not in ("system", "user", "assistant"):
             raise invalid(f"{param}.role", "must be system, developer, user or assistant")
-        text, media = _text(message.content, f"{param}.content")
-        self._turn(role)["content"].append(text)
+        parts, media = _parts(message.content, f"{param}.content", self._reads_images)
+        self._turn(role)["content"].extend(parts or [""])
         if media and role == "user":
-            self._unread = unsupported(media, "this server reads no images, files or audio")
+            kinds = "files or audio" if self._reads_images else "images, files or audio"
+            self._unread = unsupported(media, f"this server reads no {kinds}")
 
     def _call(self, call_id: str | None, name: str, arguments: str | JsonObject) -> None:
         calls = self._turn("assistant").setdefault("tool_calls", [])
         calls.append({"id": call_id, "function": {"name": name, "arguments": arguments}})
 
-    def _result(self, call_id: str | None, text: str) -> None:
-        self._turn("tool").update(tool_call_id=call_id, content=text)
+    def _result(self, call_id: str | None, content: str | list[Any]) -> None:
+        self._turn("tool").update(tool_call_id=call_id, content=content)
 
     def _load(self, definitions: list[Any], param: str) -> list[str]:
         tools = list(read_tools(definitions, param))
@@ -218,18 +225,23 @@ class Conversation:
         return [tool.name for tool in tools]
 
 
-def _text(content: str | list[Any], param: str) -> tuple[str, str | None]:
-    """With the place of the first part that is not text."""
+def _parts(
+    content: str | list[Any], param: str, reads_images: bool
+) -> tuple[list[Any], str | None]:
+    """Texts and images, with the place of the first part that the model cannot read."""
     if isinstance(content, str):
-        return content, None
-    texts, media = [], None
+        return [content], None
+    parts, media = list[Any](), None
     for index, given in enumerate(content):
-        if (kind := read(_Part, given, where := f"{param}[{index}]").type) not in _TEXT_PARTS:
-            texts.append(placeholder(kind))
+        kind = read(_Part, given, where := f"{param}[{index}]").type
+        if kind == "input_image" and reads_images:
+            parts.append({"type": kind, "image_url": given.get("image_url"), "param": where})
+        elif kind not in _TEXT_PARTS:
+            parts.append(placeholder(kind))
             media = media or where
-            continue
-        part = read(_TextPart, given, where)
-        if (text := part.refusal if part.text is None else part.text) is None:
-            raise invalid(f"{where}.text", "is required")
-        texts.append(text)
-    return "\n".join(texts), media
+        else:
+            part = read(_TextPart, given, where)
+            if (text := part.refusal if part.text is None else part.text) is None:
+                raise invalid(f"{where}.text", "is required")
+            parts.append(text)
+    return parts, media

@@ -41,14 +41,15 @@ class ResponsesEndpoint(Endpoint):
         "background": Refused("a request cannot outlive its caller"),
         "prompt": Refused("this server stores no prompts"),
         "moderation": Refused("this server moderates nothing"),
-        "image": Refused("this server reads and writes only text"),
+        "image": Refused("this server writes only text"),
     }
     stored = StoredResponses()  # none, until the application gives it the caller's
 
     def _prompt(self, fields: PromptFields) -> tuple[Chat, Conversation, dict[str, Callee]]:
         """The callees are by the names that the model has for them."""
         self.spellings["messages"] = "input"
-        conversation = Conversation(self.stored, self.core.capacity.max_model_len, self.is_large)
+        length = self.core.capacity.max_model_len
+        conversation = Conversation(self.stored, length, self.is_large, self.core.reads_images)
         if fields.previous_response_id:
             conversation.resume(self.stored.previous(fields.previous_response_id))
         elif not fields.input:

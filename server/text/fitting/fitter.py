@@ -38,9 +38,18 @@ class Fitter:
         )
         self._needs_explicit = explicit and not terse
 
-    def render(self, turns: list[Turn], tools: Tools = (), /, **keywords: Any) -> str:
-        """`turns` are normalised. Raises what the template does, if it still refuses them."""
+    def render(
+        self,
+        turns: list[Turn],
+        tools: Tools = (),
+        last: Callable[[Turn], Turn] | None = None,
+        /,
+        **keywords: Any,
+    ) -> str:
+        """`turns` are normalised, and `last` changes each after the repairs. Raises what the
+        template does, if it still refuses them."""
         turns = _repaired(turns, self._repairs[bool(tools)])
+        turns = turns if last is None else list(map(last, turns))
         if self._needs_explicit:
             tools = list(map(tool_schemas.explicit, tools))
         for plainer in (None, tool_schemas.completed) if tools else ():

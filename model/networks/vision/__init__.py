@@ -1,0 +1,1 @@
+"""Vision towers, which turn an image's patches into rows for the language model."""

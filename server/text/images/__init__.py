@@ -1,0 +1,1 @@
+"""The images in a chat: reading them, and placing them in the prompt."""
