@@ -2,6 +2,8 @@
 
 import hashlib
 import io
+import struct
+from contextlib import suppress
 from typing import Any
 
 import attrs
@@ -14,16 +16,22 @@ from triolet.server.common.threads import check_cancelled
 MAX_BYTES, MAX_PIXELS, MAX_SIDE = 2**25, 2**26, 2**15
 HALVED_ABOVE = 2**24  # pixels: no model reads so many, and each copy of them is large
 MAX_READS = 2**17  # Pillow parses headers and chunks in Python, a few reads for each
-MAX_SCANS = 100  # of a progressive JPEG: each goes over every pixel, and usually there are ten
+MAX_SCANS = 100  # of a JPEG: each goes over every pixel, and usually there are ten at most
+
+
+class _Jpeg(JpegImagePlugin.JpegImageFile):
+    def getexif(self) -> Image.Exif:
+        return Image.Exif()  # opening would parse every tag, to find the resolution
+
 
 # By a file's first bytes, whatever it is called. No other decoder ever sees a client's data.
 _FORMATS: dict[bytes, Any] = {
     b"\x89PNG\r\n\x1a\n": PngImagePlugin.PngImageFile,
-    b"\xff\xd8\xff": JpegImagePlugin.JpegImageFile,
+    b"\xff\xd8\xff": _Jpeg,
     b"GIF8": GifImagePlugin.GifImageFile,
     b"RIFF": WebPImagePlugin.WebPImageFile,
 }
-_ORIENTATION = 0x0112
+_ORIENTATION, _LONG = 0x0112, 4  # EXIF's numbers for that tag, and for a value of 32 bits
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -108,18 +116,27 @@ def _open(data: bytes) -> Image.Image:
     if kind is None or (data.startswith(b"RIFF") and data[8:12] != b"WEBP"):
         raise ValueError("it is not a PNG, JPEG, WebP or GIF")
     image: Image.Image = kind(_Reader(data))
-    if image.info.get("progressive") and data.count(b"\xff\xda") > MAX_SCANS:
+    # One that is not progressive can repeat its scans too. With the first byte of its length, a
+    # scan's marker is rare in other data, such as the video that a phone appends.
+    if kind is _Jpeg and data.count(b"\xff\xda\x00") > MAX_SCANS:
         raise ValueError(f"it has more than {MAX_SCANS} scans")
     return image
 
 
 def _orientation(image: Image.Image) -> int:
-    try:
-        # The base class's, because a PNG's own decodes every pixel to look for it at the end.
-        found = Image.Image.getexif(image).get(_ORIENTATION)
-    except Exception:  # viewers, too, show a picture whose EXIF is damaged
-        return 1
-    return int(found) if found in _UPRIGHT else 1
+    """Reads that one tag. Pillow would copy every tag's data, or warn of each that is too large."""
+    exif = image.info.get("exif")
+    exif = exif.removeprefix(b"Exif\0\0") if isinstance(exif, bytes) else b""
+    order = "<" if exif.startswith(b"II") else ">"
+    with suppress(struct.error):  # viewers, too, show a picture whose EXIF is damaged
+        (start,) = struct.unpack_from(f"{order}I", exif, 4)
+        (count,) = struct.unpack_from(f"{order}H", exif, start)
+        for at in range(start + 2, start + 2 + 12 * count, 12):
+            tag, kind = struct.unpack_from(f"{order}2H", exif, at)
+            if tag == _ORIENTATION:
+                (found,) = struct.unpack_from(order + ("I" if kind == _LONG else "H"), exif, at + 8)
+                return int(found) if found in _UPRIGHT else 1
+    return 1
 
 
 def _plain(image: Image.Image, orientation: int) -> Image.Image:

@@ -60,6 +60,20 @@ def test_every_orientation_is_turned_upright(format, tmp_path):
             assert np.array_equal(decoded(path.read_bytes()), ImageOps.exif_transpose(image))
 
 
+@pytest.mark.parametrize("format", ["JPEG", "PNG", "WEBP"])
+def test_no_other_tag_of_exif_is_read(format, recwarn):
+    tags = [struct.pack("<2H2I", 1000 + index, 7, 10**6, 8) for index in range(50)]
+    tags.append(struct.pack("<2H2I", 0x0112, 3, 1, 6))
+    exif = b"Exif\0\0II*\0" + struct.pack("<IH", 8, len(tags)) + b"".join(tags)
+    assert decoded(saved(ORIGINAL, format, exif=exif)).shape == (60, 40, 3)
+    assert not recwarn.list
+
+
+def test_a_video_after_a_jpeg_is_not_taken_for_scans():
+    jpeg = FORMS["progressive jpeg"][0]
+    assert np.array_equal(decoded(jpeg + np.random.default_rng(0).bytes(2**23)), decoded(jpeg))
+
+
 def test_a_huge_image_is_halved_to_the_size_that_was_foretold(monkeypatch):
     monkeypatch.setattr(pictures, "HALVED_ABOVE", 100)
     assert decoded(saved(picture(0, 31, 20))).shape == (10, 16, 3)
@@ -79,6 +93,10 @@ def png_header(width, height, between=b""):
     return b"\x89PNG\r\n\x1a\n" + header + between + chunk(b"IDAT", b"")
 
 
+def with_scans(jpeg, count):
+    return jpeg[: jpeg.index(b"\xff\xda")] + b"\xff\xda\0\x08\x01\x01\0\0\x3f\0" * count
+
+
 REFUSED = {
     "not a PNG, JPEG, WebP or GIF": lambda: saved(ORIGINAL, "TIFF"),
     "cannot be read": lambda: saved(ORIGINAL)[:20],
@@ -86,7 +104,7 @@ REFUSED = {
     "is 1 by 40000": lambda: png_header(1, 40_000),
     "more than 33554432 bytes": lambda: bytes(2**25 + 1),
     "too many parts": lambda: png_header(1, 1, chunk(b"tIME", b"") * 100_000),
-    "more than 100 scans": lambda: FORMS["progressive jpeg"][0] + b"\xff\xda" * 100,
+    "more than 100 scans": lambda: with_scans(saved(ORIGINAL, "JPEG"), 101),
 }
 
 
