@@ -137,6 +137,25 @@ def test_an_images_size_foretells_its_tiles(name, tmp_path):
     check()
 
 
+@pytest.mark.parametrize("own", [{}, {"min_pixels": 256, "max_pixels": 4096}])
+@pytest.mark.parametrize(
+    ("given", "bounds"),
+    [
+        ({"size": {"longest_edge": 1024}}, (256, 1024)),
+        ({"size": {"shortest_edge": 4096}}, (4096, 4096)),
+        ({"max_pixels": 256}, (256, 256)),
+    ],
+)
+def test_either_bound_on_qwens_pixels_may_be_set_alone(own, given, bounds, tmp_path):
+    path = save_reader(tmp_path, "qwen3_vl") / "preprocessor_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | own))
+    tiler = find_checkpoint(str(tmp_path), ModelOptions(mm_processor_kwargs=given)).tiler
+    assert (tiler.processor.size["shortest_edge"], tiler.processor.size["longest_edge"]) == bounds
+    for size in ((1, 1), (3, 2), (200, 1), (2000, 10)):
+        ((down, across),) = tiler.plan(*size, str).grids
+        assert len(tiler.cut(Image.new("RGB", size))[0]) == down * across <= tiler.most_patches
+
+
 def drop_tower(folder):
     edit_tensors(folder, lambda stored: [stored.pop(n) for n in list(stored) if "vision" in n])
 

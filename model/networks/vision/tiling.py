@@ -102,7 +102,11 @@ class AnySize(Tiler):
 
     @property
     def most_patches(self) -> int:
-        return int(self.processor.size["longest_edge"]) // self.arch.patch_size**2
+        """Rounding a narrow image's sides up can pass the processor's bound. At the narrowest,
+        200 to 1, its sides together are under 15 times those of a square."""
+        size, area = self.processor.size, self.arch.group * self.arch.patch_size**2
+        fewest, most = size["shortest_edge"] / area, size["longest_edge"] / area
+        return int(max(most, 15 * most**0.5, fewest + 15 * fewest**0.5 + 1)) * self.arch.group
 
     def spelling(self, spell: Spell) -> str:
         return self.placeholder(spell).join(map(spell, self.arch.frame_tokens))
@@ -145,11 +149,16 @@ def load_tiler(arch: TowerArchitecture, folder: Path, settings: Mapping[str, Any
     known = {*processor_class.valid_kwargs.__annotations__}
     if unknown := settings.keys() - known:
         raise unsupported("the processor's setting", min(unknown))
+    if kind is AnySize:  # transformers would drop the bound that a `size` leaves out
+        own = processor_class.from_pretrained(folder).size
+        most = min(own["longest_edge"], MOST_TOKENS * arch.group * arch.patch_size**2)
+        size = {"shortest_edge": own["shortest_edge"], "longest_edge": most}
+        size |= settings.get("size") or {}
+        bounds = {"min_pixels": size["shortest_edge"], "max_pixels": size["longest_edge"]}
+        settings = {**bounds, **settings, "size": size}  # a file's own may be in either form
     processor = processor_class.from_pretrained(folder, **settings)
-    if kind is AnySize and not settings.keys() & {"size", "max_pixels"}:
-        most = MOST_TOKENS * arch.group * arch.patch_size**2
-        processor.size["longest_edge"] = min(most, processor.size["longest_edge"])
     if not processor.do_resize:
         raise unsupported("do_resize", False)
     (tiler := kind(arch, processor)).check()
+    tiler.plan(64, 64, str)  # so that a size of the wrong form fails now, and not every request
     return tiler
