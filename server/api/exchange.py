@@ -190,8 +190,9 @@ class Exchange:
     async def _generate(self, dialect: Dialect) -> LazyText:
         request = dialect.request
         async with AsyncExitStack() as stack:
-            # Its images may have to wait for room, and count as a body until then.
-            with self._state.body_allowance() as reserve:
+            # Its images may have to wait for room, and count as a body until then. That wait
+            # lasts as long as others generate, so it must leave room for bodies of text.
+            with self._state.body_allowance(share=0.75) as reserve:
                 reserve(request.image_bytes + REQUEST_OVERHEAD_BYTES * bool(request.images))
                 admission = await stack.enter_async_context(dialect.core.admit(request))
             self._log_sequences(dialect, admission).choices.observe(request.n)

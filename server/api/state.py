@@ -58,13 +58,14 @@ class ServerState:
                 self._idle.unpark_all()
 
     @contextmanager
-    def body_allowance(self) -> Iterator[Callable[[int], None]]:
-        """Gives a function that reserves memory for a body until the block ends, or raises."""
+    def body_allowance(self, share: float = 1) -> Iterator[Callable[[int], None]]:
+        """Gives a function that reserves memory for a body until the block ends. It raises if all
+        bodies would then pass that share of their bound."""
         held = 0
 
         def reserve(size: int) -> None:
             nonlocal held
-            if size and self._pending_bytes + size > MAX_PENDING_BYTES:
+            if size and self._pending_bytes + size > share * MAX_PENDING_BYTES:
                 raise overloaded("The server is full: too many bodies are waiting to be read.")
             self._pending_bytes += size
             held += size

@@ -11,13 +11,12 @@ import trio
 
 from triolet.server.common.errors import invalid
 from triolet.server.engine.request import Request
+from triolet.server.text.images.placing import MAX_REQUEST_BYTES, Tiled
 
 if TYPE_CHECKING:
     from triolet.model.networks.vision.tiling import Pixels, Tiler
-    from triolet.server.text.images.placing import Tiled
 
 MAX_HELD_BYTES = 2**30  # by the requests that are admitted; those that would add more wait
-MAX_REQUEST_BYTES = 2**28
 KEPT_BYTES = 2**27  # of the latest images, since a conversation sends its own with every turn
 
 
@@ -56,11 +55,11 @@ class PixelStore:
             loaded[id(job)] = attrs.evolve(job, tiles=filled)
         return attrs.evolve(request, jobs=tuple(loaded[id(job)] for job in request.jobs))
 
-    def _bytes_of(self, images: Sequence["Tiled"]) -> int:
+    def _bytes_of(self, images: Sequence[Tiled]) -> int:
         patches = sum(down * across for image in images for down, across in image.tiling.grids)
         return patches * 3 * self._tiler.arch.patch_size**2
 
-    def _cut(self, image: "Tiled") -> list["Pixels"]:
+    def _cut(self, image: Tiled) -> list["Pixels"]:
         tiles = self._tiler.cut(image.picture.decode())
         # The kernels trust these counts, and would read outside their arrays.
         if list(map(len, tiles)) != [down * across for down, across in image.tiling.grids]:

@@ -21,6 +21,7 @@ from triolet.server.text.images.pictures import Picture, bad_image
 from triolet.server.text.images.sources import NeedsFetching, source_of
 
 MAX_IMAGES = 500
+MAX_REQUEST_BYTES = 2**28  # of its files and resized pixels
 
 Turn = dict[str, Any]
 
@@ -92,6 +93,7 @@ class ChatImages:
         self._marks = re.compile(f"{self._secret}([0-9]+)([xy])")
         self._given: list[Tiled | None] = []
         self._unfetched: dict[str, str] = {}
+        self._bytes = 0
 
     def __bool__(self) -> bool:
         return bool(self._given)
@@ -107,6 +109,9 @@ class ChatImages:
             self._given.append(None)
         else:
             picture = Picture.of(source, param)
+            self._bytes += picture.stored_bytes  # a short URL or path can be given many times
+            if self._bytes > MAX_REQUEST_BYTES:
+                raise bad_image(param, f"takes a request's images past {MAX_REQUEST_BYTES} bytes")
             try:
                 tiling = self._format.tiler.plan(*picture.size, self._format.spell)
             except ValueError as error:

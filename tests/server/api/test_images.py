@@ -13,6 +13,7 @@ from tests.support.hosts import happens, hosted
 from tests.support.images import IMAGE, asking, data_url, picture, save_reader, saved
 from tests.support.server import CHAT, MESSAGES, RESPONSES, answer_of, open_server, say
 from triolet.model.runtime.runner import ModelRunner
+from triolet.server.api import exchange, state
 from triolet.server.api.models import Models
 from triolet.server.batch.ledger import open_ledger
 from triolet.server.batch.lines import read_lines
@@ -20,6 +21,7 @@ from triolet.server.batch.running import answer_all
 from triolet.server.engine import fetching, pixels
 from triolet.server.engine.engine import core_of
 from triolet.server.engine.pacing import Pacer
+from triolet.server.text.images import placing
 
 PNG, OTHER = saved(picture(0)), saved(picture(1))
 TOKENS = 40  # of each
@@ -199,6 +201,26 @@ async def test_images_wait_for_memory_and_text_does_not(folder, monkeypatch):
             assert (await server.post(CHAT, {"messages": say()} | GREEDY)).status == 200
         assert_idle(server.engine)
         assert server.engine.statistics().encoded_tiles == 2
+
+
+async def test_images_that_wait_leave_room_for_bodies_of_text(folder, monkeypatch):
+    monkeypatch.setattr(pixels, "MAX_HELD_BYTES", 0)
+    monkeypatch.setattr(exchange, "REQUEST_OVERHEAD_BYTES", 0)
+    monkeypatch.setattr(state, "MAX_PENDING_BYTES", 500_000)
+    large, small = ({"messages": asking(PNG.ljust(size))} for size in (300_000, 100_000))
+    async with serving(folder) as server, server.begin(CHAT, large):
+        store = core_of(server.engine).pixels
+        assert await happens(lambda: len(store._released))
+        with trio.fail_after(30):
+            assert (await server.post(CHAT, small)).status == 503
+        assert (await server.post(CHAT, {"messages": say()} | GREEDY)).status == 200
+
+
+async def test_a_requests_bytes_are_counted_as_its_images_are_read(folder, monkeypatch):
+    monkeypatch.setattr(placing, "MAX_REQUEST_BYTES", 2 * len(PNG))
+    async with serving(folder) as server:
+        answer = await server.post("/tokenize", {"messages": asking(*[PNG] * 4)})
+        assert (answer.status, answer.error["param"]) == (400, "messages[0].content[2]")
 
 
 class Site:
