@@ -24,11 +24,16 @@ class _Jpeg(JpegImagePlugin.JpegImageFile):
         return Image.Exif()  # opening would parse every tag, to find the resolution
 
 
+class _Gif(GifImagePlugin.GifImageFile):
+    # With any other, opening would fill the second frame's background, whatever its size.
+    disposal_method: Any = property(lambda _: 0, lambda *_: None)
+
+
 # By a file's first bytes, whatever it is called. No other decoder ever sees a client's data.
 _FORMATS: dict[bytes, Any] = {
     b"\x89PNG\r\n\x1a\n": PngImagePlugin.PngImageFile,
     b"\xff\xd8\xff": _Jpeg,
-    b"GIF8": GifImagePlugin.GifImageFile,
+    b"GIF8": _Gif,
     b"RIFF": WebPImagePlugin.WebPImageFile,
 }
 _ORIENTATION, _LONG = 0x0112, 4  # EXIF's numbers for that tag, and for a value of 32 bits

@@ -121,6 +121,12 @@ def test_a_file_that_was_cut_short_is_refused(format):
         decoded(data[: len(data) // 2])
 
 
+def test_opening_a_gif_fills_no_background(monkeypatch):
+    gif = saved(ORIGINAL, "GIF", disposal=2)
+    monkeypatch.setattr(Image.core, "fill", lambda *_: pytest.fail("pixels before the limits"))
+    assert Picture.of(gif, "here").size == ORIGINAL.size
+
+
 def test_base64_in_its_usual_forms():
     data = bytes(range(256)) * 2
     for text in (base64.encodebytes(data), base64.urlsafe_b64encode(data).rstrip(b"=")):
