@@ -8,6 +8,14 @@ from tests.support.server import CHAT, COMPLETIONS, MESSAGES, RESPONSES, say
 
 PATHS = (CHAT, COMPLETIONS, MESSAGES, RESPONSES)
 CHAT_PATHS = (CHAT, MESSAGES, RESPONSES)
+POOLING_BODIES = {
+    **{path: {"input": ["a b", "c"]} for path in ("/v1/embeddings", "/classify")},
+    **{path: {"text_1": "a", "text_2": ["b", "c"]} for path in ("/v1/score", "/score")},
+    **{
+        path: {"query": "a", "documents": ["b", {"text": "c"}]}
+        for path in ("/v1/rerank", "/v2/rerank", "/rerank")
+    },
+}
 WEATHER = {
     "name": "weather",
     "description": "The weather in a city",

@@ -89,7 +89,7 @@ async def test_a_deferred_tool_is_offered_once_it_is_named():
 async def test_the_thinking_budget_reaches_the_engine():
     async with open_fake_server() as server:
         body = {"messages": say(), "thinking": {"type": "enabled", "budget_tokens": 1024}}
-        inputs = Messages(server.engine._core, "1").read(body)
+        inputs = Messages(server.app.server_state.models, "1").read(body)
         assert inputs.sampling.thinking_token_budget == 1024
         body["thinking"]["budget_tokens"] = "many"
         assert "thinking.budget_tokens" in (await server.post(MESSAGES, body)).error["message"]

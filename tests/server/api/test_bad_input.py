@@ -1,17 +1,17 @@
 """A bad request gets a 400 that names its field, and harms nobody else."""
 
 import json
-import random
 
 import pytest
 import trio
 
-from tests.support.dialects import PATHS, gist, request_for
+from tests.support.damage import assert_survives_damage
+from tests.support.dialects import PATHS, POOLING_BODIES, gist, request_for
 from tests.support.fake import FakeRunner, babble, script
 from tests.support.server import CHAT, COMPLETIONS, MESSAGES, open_fake_server, say
 from tests.support.tokenizer import TURN, VOCAB_SIZE
 from triolet.scheduler.batch import FAILED
-from triolet.server.api.routes import ENDPOINTS, describe
+from triolet.server.api.routes import ENDPOINTS
 
 REFUSED = {
     "temperature": [float("nan"), float("inf"), -1, "hot", True],
@@ -185,45 +185,9 @@ async def test_anthropic_errors_have_their_own_shape():
         assert "images" in answer.error["message"]
 
 
-ODD = [None, True, 0, -1, 1, 3, 2**63, 0.5, float("nan"), "", "a", "auto", "user", "\ud800", [], {}]
-WORDS = ["type", "role", "content", "text", "name", "function", "schema", "json", "input", "tools"]
-KINDS = ["text", "function", "tool", "tool_use", "tool_result", "json_schema", "namespace"]
-
-
-def odd_value(chance, depth=0):
-    match chance.randrange(5 if depth < 3 else 2):
-        case 0 | 1:
-            return chance.choice(ODD + KINDS)
-        case 2:
-            return [odd_value(chance, depth + 1) for _ in range(chance.randrange(1, 3))]
-    value = {word: odd_value(chance, depth + 1) for word in chance.sample(WORDS, 2)}
-    return value | {"type": chance.choice(KINDS)}
-
-
-def damage(chance, value):
-    """Replace one part of the value, at any depth."""
-    if not value or not isinstance(value, dict | list) or chance.random() < 0.25:
-        return odd_value(chance)
-    key = chance.choice(list(value)) if isinstance(value, dict) else chance.randrange(len(value))
-    value[key] = damage(chance, value[key])
-    return value
-
-
-@pytest.mark.parametrize("path", ENDPOINTS)
+@pytest.mark.parametrize("path", [path for path in ENDPOINTS if path not in POOLING_BODIES])
 async def test_no_body_gives_a_5xx(path):
-    chance, statuses = random.Random(path), set()
-    content = describe()["paths"][path]["post"]["requestBody"]["content"]
-    names = list(content["application/json"]["schema"]["properties"])
     like = next((known for known in PATHS if path.startswith(known)), CHAT)
+    good = request_for(like, max_tokens=4, tools=True) | {"tokens": [1, 2]}
     async with open_fake_server(FakeRunner(script("ok"), max_model_len=1024)) as server:
-        for _ in range(400):
-            body = json.loads(json.dumps(request_for(like, max_tokens=4, tools=True)))
-            body["tokens"] = [1, 2]
-            name = chance.choice(names if chance.random() < 0.6 else list(body))
-            body[name] = damage(chance, body.get(name))
-            answer = await server.post(path, body)
-            assert answer.status in (200, 400, 404), (body, answer.body)
-            assert b"internal_error" not in answer.body, body
-            statuses.add(answer.status)
-        await server.settle()
-    assert {200, 400} <= statuses
+        await assert_survives_damage(server, path, json.loads(json.dumps(good)))

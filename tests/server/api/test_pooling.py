@@ -9,6 +9,8 @@ import pytest
 import trio
 
 import triolet
+from tests.support.damage import assert_survives_damage
+from tests.support.dialects import POOLING_BODIES
 from tests.support.encoders import CLS, PIECES, SEP, add_modules, save_encoder, texts_of
 from tests.support.fake import Gate, assert_idle, open_fake_engine
 from tests.support.hosts import happens, hosted
@@ -96,6 +98,12 @@ async def test_reranking_and_scores(folders):
         cosines = (await server.post(SCORE, pairs | {"model": "mini"})).json["data"]
         expected = await server.engine.embed(TEXTS) @ await server.engine.embed("a b")
         np.testing.assert_allclose([each["score"] for each in cosines], expected, atol=1e-6)
+
+
+async def test_no_body_gives_a_5xx(folders):
+    async with open_three(folders) as (server, *_):
+        for path, good in POOLING_BODIES.items():
+            await assert_survives_damage(server, path, good, count=100)
 
 
 BAD = [
