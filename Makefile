@@ -30,8 +30,8 @@ test: install
 	$(BIN)/pytest --numprocesses=2 --dist=worksteal $(ARGS)
 
 soak: install
-	TRIOLET_SOAK_REQUESTS=100000 TRIOLET_NEIGHBOUR_SECONDS=10 \
-		$(BIN)/pytest --capture=no --timeout=0 $(ARGS) tests/soak \
+	TRIOLET_SOAK_REQUESTS=100000 TRIOLET_NEIGHBOUR_SECONDS=10 TRIOLET_SCHEDULER_EXAMPLES=2000 \
+		$(BIN)/pytest --capture=no --timeout=0 $(ARGS) tests/soak tests/scheduler/test_state_machine.py \
 		tests/server/transport/test_host.py::test_h2load_on_one_connection
 
 # Every causal architecture in transformers, as a tiny checkpoint. The tests run a sample.

@@ -28,7 +28,7 @@ NO_LIMIT = 2**30  # on the queue: the run bounds what it submits, and a line is 
 
 
 @click.command("run-batch", cls=WithNames)
-@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
+@click.argument("model", nargs=-1, required=True, metavar="MODEL...")
 @click.option(
     "--input-file",
     "-i",
@@ -44,9 +44,9 @@ NO_LIMIT = 2**30  # on the queue: the run bounds what it submits, and a line is 
     help="Replies, in the order in which they finish. If it exists, the run resumes.",
 )
 @flags_of(EngineOptions, without=("max_queued_requests",))
-def run_batch(models: tuple[str, ...], input_file: Path, output_file: Path, **flags: Any) -> None:
+def run_batch(model: tuple[str, ...], input_file: Path, output_file: Path, **flags: Any) -> None:
     """Answer every line of a JSONL file with MODEL, or with the one of several that it names."""
-    chosen = models_from(models, flags | {"max_queued_requests": NO_LIMIT})
+    chosen = models_from(model, flags | {"max_queued_requests": NO_LIMIT})
     for path in (input_file, output_file):
         if path.exists() and not path.is_file():
             raise click.UsageError(f"{path} must be a regular file, so that a run can resume")

@@ -35,7 +35,7 @@ LAST_CHANCE = 5.0  # seconds from a second signal to an exit that waits for noth
 
 
 @click.command(cls=WithNames)
-@click.argument("models", nargs=-1, required=True, metavar="MODEL...")
+@click.argument("model", nargs=-1, required=True, metavar="MODEL...")
 @flags_of(HostOptions, ApiOptions, EngineOptions)
 @click.option(
     "--log-level",
@@ -43,26 +43,26 @@ LAST_CHANCE = 5.0  # seconds from a second signal to an exit that waits for noth
     default="info",
     help="debug explains admissions and releases; info has a line for each request. Default: info.",
 )
-def serve(models: tuple[str, ...], log_level: str, **flags: Any) -> None:
+def serve(model: tuple[str, ...], log_level: str, **flags: Any) -> None:
     """Serve each MODEL, a folder or a name on the Hugging Face hub, over HTTP.
 
     Flags that describe one checkpoint go to the first. To give another some of its own, quote them
     with it: "MODEL --quantization int8".
     """
     process = _Process(
-        models_from(models, flags),
+        models_from(model, flags),
         options_from(HostOptions, flags),
         options_from(ApiOptions, flags),
     )
     start_logging(log_level)
     _raise_descriptor_limit()
-    model, options = process.models[0]
+    first, options = process.models[0]
     try:
         member = from_torchrun(options.tensor_parallel_size)
     except LoadError as error:
         fail(error)
     if member is not None and member.rank > 0:
-        follow(model, options, member)
+        follow(first, options, member)
     never_wait_for_output()  # not for a follower, whose exit would not wait for its last lines
     trio.run(process.run)
 

@@ -205,7 +205,7 @@ async def test_a_missing_or_unknown_tensor(cause, edit, neox, tmp_path):
         ({"model_type": "falcon", "alibi": True, "num_hidden_layers": 1}, {}, "ALiBi|interface"),
         ({"model_type": "mamba"}, {}, "recurrent"),
         ({"model_type": "deepseek_v32"}, {}, "indexer"),
-        ({"model_type": "bert", "num_hidden_layers": 1}, {}, "neither causal"),
+        ({"model_type": "bert", "architectures": ["BertLMHeadModel"]}, {}, "neither causal"),
         ({"model_type": "qwen3_vl", "hidden_size": 64}, FORCED, "outside text_config"),
         ({"model_type": "t5"}, {}, "decoder-only"),
         ({"model_type": "gpt_neox"}, {"model_impl": "native"}, "not supported"),

@@ -179,18 +179,20 @@ async def test_a_model_whose_images_cannot_be_read_still_serves_text(
 
 
 @pytest.mark.real_model
-async def test_smolvlm_on_one_image_and_on_two():
+@pytest.mark.parametrize(
+    ("sizes", "edge"), [([(300, 140)], 1024), ([(300, 140), (90, 200)], 512)], ids=["one", "two"]
+)
+async def test_smolvlm_on_an_image_of_three_tiles_and_on_two_of_one(sizes, edge):
     from transformers import AutoProcessor
 
-    smaller = {"size": {"longest_edge": 1024}}  # three tiles of a wide picture
+    smaller = {"size": {"longest_edge": edge}}
     processor = AutoProcessor.from_pretrained(SMOLVLM, **smaller)
     model = load_reference(SMOLVLM, attn_implementation="sdpa")
-    first, second = picture(0, 300, 140), picture(1, 90, 200)
+    images = [picture(seed, *size) for seed, size in enumerate(sizes)]
+    parts = [*({"type": "image"} for _ in images), {"type": "text", "text": "Colours?"}]
+    chat = [{"role": "user", "content": parts}]
+    text = processor.apply_chat_template(chat, add_generation_prompt=True)
+    reference = with_images(model, processor.image_processor, images)
     async with triolet.open_engine(SMOLVLM, mm_processor_kwargs=smaller) as engine:
-        for images in ([first], [first, second]):
-            parts = [*({"type": "image"} for _ in images), {"type": "text", "text": "Colours?"}]
-            chat = [{"role": "user", "content": parts}]
-            text = processor.apply_chat_template(chat, add_generation_prompt=True)
-            reference = with_images(model, processor.image_processor, images)
-            prompt = await assert_matches(engine, reference, asking(*images, "Colours?"))
-            assert prompt == processor(text=text, images=images)["input_ids"][0]
+        prompt = await assert_matches(engine, reference, asking(*images, "Colours?"))
+    assert prompt == processor(text=text, images=images)["input_ids"][0]

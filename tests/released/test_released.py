@@ -15,7 +15,10 @@ async def test_nothing_that_was_released_has_gone():
     released = (HERE / "surface.txt").read_text().splitlines()
     now = await surface()
     assert sorted(set(released) - set(now)) == []
-    assert [line for line in now if line.endswith("required") and line not in released] == []
+    # A new function may require arguments. One that was released may require no more than it did.
+    names = {line.split()[1].partition("(")[0] for line in released}
+    required = [line for line in now if line.endswith("required") and line not in released]
+    assert [line for line in required if line.split()[1].partition("(")[0] in names] == []
 
 
 @pytest.mark.parametrize("cut_short", [False, True])

@@ -1,4 +1,5 @@
 import math
+import os
 
 from attrs import evolve
 from hypothesis import settings
@@ -129,4 +130,5 @@ class Machine(RuleBasedStateMachine):
 
 
 TestScheduler = Machine.TestCase
-TestScheduler.settings = settings(max_examples=400, stateful_step_count=40)
+EXAMPLES = int(os.environ.get("TRIOLET_SCHEDULER_EXAMPLES", 200))  # `make soak` runs more
+TestScheduler.settings = settings(max_examples=EXAMPLES, stateful_step_count=40)

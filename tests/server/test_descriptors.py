@@ -10,7 +10,8 @@ import psutil
 import pytest
 
 from tests.support.completions import status_of
-from tests.support.dialects import CHAT_PATHS, PATHS, request_for
+from tests.support.dialects import CHAT_PATHS, PATHS, POOLING_BODIES, request_for
+from tests.support.encoders import save_encoder
 from tests.support.hosts import happens
 from tests.support.http1 import open_http1
 from tests.support.http2 import open_http2
@@ -49,6 +50,7 @@ def calls():
         ("/tokenize", {"prompt": "Hi", "return_token_strs": True}),
         ("/tokenize", {"messages": say("Hi")}),
         ("/detokenize", {"tokens": [65, 200]}),
+        *POOLING_BODIES.items(),
     ]
     assert {path for path, _ in good} == set(ENDPOINTS)
     for path, body in good:
@@ -72,8 +74,9 @@ async def test_every_route_is_served_with_no_descriptor_left(
     tiny_model, tmp_path, monkeypatch, way
 ):
     monkeypatch.chdir(tmp_path)  # the full path may be too long for a socket
-    command = [*TRIOLET, "serve", tiny_model, "--served-model-name", "tiny"]
-    command += ["--chat-template", TEMPLATE]
+    (tmp_path / "tiny").symlink_to(tiny_model)
+    others = save_encoder(tmp_path / "embedder"), save_encoder(tmp_path / "judge", labels=["score"])
+    command = [*TRIOLET, "serve", "tiny", *others, "--chat-template", TEMPLATE]
     if way == "http2-tls":
         certificate = issue_certificate(tmp_path)
         command += ["--port", "0", "--ssl-certfile", certificate.certfile]

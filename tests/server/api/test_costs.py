@@ -211,7 +211,7 @@ async def test_a_template_that_takes_for_ever_ends_with_its_request():
             frames = list(sys._current_frames().values())
             return any("jinja2" in frame.f_code.co_filename for frame in frames)
 
-        threads = core_of(engine).off_loop.__self__._ordinary
+        threads = core_of(engine)._threads._ordinary
         async with trio.open_nursery() as nursery:
             nursery.start_soon(engine.complete, say("") * 2000)
             assert await happens(rendering)
