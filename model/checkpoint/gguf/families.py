@@ -1,0 +1,110 @@
+"""Turns a GGUF file's header into a config, and says where each of transformers' tensors is."""
+
+import re
+import reprlib
+from collections.abc import Callable, Iterator
+
+import attrs
+
+from triolet.model.checkpoint.gguf import configs, names
+from triolet.model.checkpoint.gguf.configs import MOST_EXPERTS, Config
+from triolet.model.checkpoint.gguf.edits import (
+    Edit,
+    restore_gate_axis,
+    split_rotary_pairs,
+    take_one_from_norms,
+)
+from triolet.model.checkpoint.gguf.header import Header
+from triolet.model.checkpoint.gguf.rope import ROPE_TENSORS
+from triolet.model.checkpoint.gguf.settings import Settings
+from triolet.model.checkpoint.gguf.translation import Origin, Translation
+from triolet.model.errors import LoadError
+
+
+@attrs.frozen
+class Family:
+    config: Callable[[Settings], Config]
+    layer_names: dict[str, str]
+    edits: tuple[Edit, ...] = ()
+
+
+FAMILIES = {
+    "gemma2": Family(configs.gemma2, names.GEMMA2, (take_one_from_norms,)),
+    "gemma3": Family(configs.gemma3, names.GEMMA3, (take_one_from_norms,)),
+    "glm4moe": Family(configs.glm4_moe, names.GLM4_MOE),
+    "granite": Family(configs.granite, names.LLAMA, (split_rotary_pairs,)),
+    "llama": Family(configs.llama, names.MIXTRAL, (split_rotary_pairs,)),
+    "mistral3": Family(configs.mistral3, names.LLAMA, (split_rotary_pairs,)),
+    "olmo2": Family(configs.olmo2, names.OLMO2),
+    "phi3": Family(configs.phi3, names.PHI3),
+    "qwen2": Family(configs.qwen2, names.LLAMA),
+    "qwen2moe": Family(configs.qwen2_moe, names.QWEN2_MOE, (restore_gate_axis,)),
+    "qwen3": Family(configs.qwen3, names.QWEN3),
+    "qwen3moe": Family(configs.qwen3_moe, names.QWEN3_MOE),
+    "smollm3": Family(configs.smollm3, names.LLAMA, (split_rotary_pairs,)),
+}
+_IN_LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,5})\.(.+)")
+_TOKEN_KEYS = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}
+
+
+def translate(header: Header) -> Translation:
+    architecture = header.metadata.get("general.architecture")
+    if architecture is None:
+        raise LoadError("the GGUF file lacks general.architecture")
+    if not isinstance(architecture, str) or architecture not in FAMILIES:
+        raise LoadError(
+            f"the GGUF architecture {reprlib.repr(architecture)} is not supported; "
+            f"Triolet reads {', '.join(FAMILIES)}"
+        )
+    family, settings = FAMILIES[architecture], Settings(header, architecture)
+    config = family.config(settings)
+    config |= _token_ids(header, config["vocab_size"])
+    settings.check_all_read()
+    origins: dict[str, Origin] = {}
+    for name, origin in _origins(family, settings, config["num_hidden_layers"]):
+        if name in origins:
+            raise LoadError(f"the GGUF file has both {origins[name].name} and {origin.name}")
+        for edit in family.edits:
+            origin = edit(origin, settings, config)
+        origins[name] = origin
+    return Translation(config, origins)
+
+
+def _token_ids(header: Header, vocabulary: int) -> Config:
+    ids = {}
+    for setting, word in _TOKEN_KEYS.items():
+        token = header.metadata.get(key := f"tokenizer.ggml.{word}_token_id")
+        if token is not None and type(token) is not int:
+            raise LoadError(f"{key} is {reprlib.repr(token)}, but must be an integer")
+        # Some writers say "none" with -1, signed or not.
+        ids[setting] = token if token is not None and 0 <= token < vocabulary else None
+    return ids
+
+
+def _origins(family: Family, settings: Settings, layers: int) -> Iterator[tuple[str, Origin]]:
+    predicting = range(layers, settings.count("block_count"))  # of further tokens; never run
+    for stored in settings.header.tensors:
+        found = _IN_LAYER.fullmatch(stored)
+        if stored in ROPE_TENSORS or (found and int(found[1]) in predicting):
+            continue
+        if found and int(found[1]) < layers:
+            name = f"model.layers.{found[1]}.{_renamed(found[2], family.layer_names, stored)}"
+        else:
+            name = _renamed(stored, names.MODEL, stored)
+        if "{}" not in name:
+            yield name, Origin(stored)
+            continue
+        count = settings.shape(stored, 3)[0]
+        if count != settings.count("expert_count") or count > MOST_EXPERTS:
+            raise settings.refusal("expert_count", f"the {count} that {stored} has")
+        for index in range(count):
+            yield name.format(index), Origin(stored, expert=index)
+
+
+def _renamed(part: str, table: dict[str, str], stored: str) -> str:
+    stem, _, ending = part.rpartition(".")
+    if part in table:
+        return table[part]
+    if stem in table and ending in ("weight", "bias"):
+        return f"{table[stem]}.{ending}"
+    raise LoadError(f"the GGUF file has a tensor that its architecture does not: {stored!r}")
