@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from triolet.kernels.block_forms import BlockForm
+
 BLOCK_SIZE = 16
 
 Activation = Literal["silu", "gelu_tanh", "sigmoid", "gelu", "relu", "tanh"]
@@ -21,9 +23,6 @@ Activation = Literal["silu", "gelu_tanh", "sigmoid", "gelu", "relu", "tanh"]
 KV_CODES = {torch.int8: 127.0, torch.float8_e4m3fn: 448.0}
 """The types of a quantized KV cache, each with its largest code. Each token's key and value in each
 head has a float32 scale of its own: its largest magnitude over that code."""
-
-FP4_TABLE = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
-"""Twice the values of E2M1, which are the codes of NVFP4 and MXFP4."""
 
 MatrixT = TypeVar("MatrixT")
 CacheT = TypeVar("CacheT")
@@ -63,6 +62,12 @@ class Quantized:
     fp8_inputs: bool = False
     table: tuple[int, ...] | None = None  # each four-bit code's value, from -128 to 127
     output_scales: Tensor | None = None  # float32 [outputs]; with a table, and only with one
+    # If given, it says what the weights are, and x may be rounded to 8 bits. Codes are then uint8,
+    # `scales` and `mins` have a column for each block, and the next two one for each group.
+    blocks: BlockForm | None = None
+    mins: Tensor | None = None
+    sub_scales: Tensor | None = None
+    sub_mins: Tensor | None = None
 
 
 @attrs.frozen

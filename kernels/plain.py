@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from triolet.kernels import plain_attention, plain_recurrence
+from triolet.kernels.block_forms import BlockForm
 from triolet.kernels.interface import (
     Activation,
     Attention,
@@ -34,6 +35,28 @@ class PlainMatrix:
 
 
 def dequantize(weight: Quantized) -> Tensor:
+    values = _of_groups(weight) if weight.blocks is None else _of_blocks(weight, weight.blocks)
+    if weight.order is None:
+        return values
+    unordered = values.new_zeros(len(values), int(weight.order.max()) + 1)
+    return unordered.index_add_(1, weight.order, values)
+
+
+def _of_blocks(weight: Quantized, form: BlockForm) -> Tensor:
+    def for_each_group(scales: Tensor, subs: Tensor | None) -> Tensor:
+        own = scales.float().repeat_interleave(form.block // form.group, dim=1)
+        return (own if subs is None else own * subs)[:, :, None]
+
+    codes = weight.codes.float() - form.zero
+    if form.table is not None:
+        codes = torch.tensor(form.table, device=codes.device).float()[weight.codes.int()]
+    values = codes.unflatten(1, (-1, form.group)) * for_each_group(weight.scales, weight.sub_scales)
+    if weight.mins is not None:
+        values -= for_each_group(weight.mins, weight.sub_mins)
+    return values.flatten(1)
+
+
+def _of_groups(weight: Quantized) -> Tensor:
     groups = torch.arange(weight.codes.shape[1], device=weight.codes.device) // weight.group
     if weight.table is None:
         codes = weight.codes.float() - (0 if weight.zeros is None else weight.zeros[:, groups])
@@ -42,10 +65,7 @@ def dequantize(weight: Quantized) -> Tensor:
     values = codes * weight.scales.float()[:, groups]
     if weight.output_scales is not None:
         values *= weight.output_scales[:, None]
-    if weight.order is None:
-        return values
-    unordered = values.new_zeros(len(values), int(weight.order.max()) + 1)
-    return unordered.index_add_(1, weight.order, values)
+    return values
 
 
 def round_to_fp8(x: Tensor) -> Tensor:

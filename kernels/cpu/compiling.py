@@ -11,7 +11,7 @@ import numba
 from numba import types
 from numba.core.ccallback import CFunc
 
-from triolet.kernels import interface
+from triolet.kernels import block_forms, interface
 from triolet.kernels.cpu.cache import UNWRITABLE, KernelCache, warn_once
 
 Pointer: TypeAlias = Any
@@ -36,7 +36,8 @@ def inline(function: F) -> F:
 @cache
 def _cache_folder() -> Path | None:
     # A kernel changes with any helper that it inlines, not only with the file that defines it.
-    sources = [*sorted(Path(__file__).parent.glob("*.py")), Path(interface.__file__)]
+    sources = sorted(Path(__file__).parent.glob("*.py"))
+    sources += [Path(interface.__file__), Path(block_forms.__file__)]
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:16]
     if chosen := os.environ.get("TRIOLET_CACHE_DIR"):
         return Path(chosen, digest)

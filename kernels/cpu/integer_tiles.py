@@ -19,6 +19,7 @@ from triolet.kernels.cpu.native import F32, I8, I16, I32, I64, at, call, primiti
 from triolet.kernels.cpu.simd import LANES, emit_fma, spread
 from triolet.kernels.cpu.target import TARGET
 from triolet.kernels.cpu.tiles import (
+    FIRST_BLOCK_FORM,
     FLOAT16,
     INT4,
     INT8,
@@ -33,6 +34,7 @@ from triolet.kernels.cpu.tiles import (
 
 GROUP = 32
 UNROLLED_STEPS = 2
+BLOCK_ROW_BYTES = GROUP + 16  # block_tiles.py describes them
 CODE_BYTES = {INT8: GROUP * PANEL, INT4: GROUP * PANEL // 2}
 GROUP_BYTES = {INT8: CODE_BYTES[INT8] + 2 * PANEL, INT4: CODE_BYTES[INT4] + 3 * PANEL}
 INT8_OFFSET = 128 if TARGET.unsigned_dot else 0  # VNNI wants one side unsigned
@@ -45,7 +47,7 @@ def run_of(form: int) -> int:
 
 
 def row_group_bytes(form: int) -> int:
-    return GROUP * 4 // run_of(form) + 8
+    return BLOCK_ROW_BYTES if form >= FIRST_BLOCK_FORM else GROUP * 4 // run_of(form) + 8
 
 
 def code_offset(form: int) -> int:
@@ -72,26 +74,28 @@ def in_registers(b: Any, emit: Callable[..., Any], *vectors: Any) -> Any:
     return _lanes(b, low, range(lanes), high)
 
 
-def _as(b: Any, vector: Any, element: Any) -> Any:
+def as_lanes_of(b: Any, vector: Any, element: Any) -> Any:
     count = vector.type.count * vector.type.element.width // element.width
     return b.bitcast(vector, ir.VectorType(element, count))
 
 
-def _add_pairs(b: Any, one: Any, other: Any) -> Any:
-    return call(b, "llvm.x86.avx2.pmadd.wd", one.type, _as(b, one, I16), _as(b, other, I16))
+def add_pairs(b: Any, one: Any, other: Any) -> Any:
+    return call(
+        b, "llvm.x86.avx2.pmadd.wd", one.type, as_lanes_of(b, one, I16), as_lanes_of(b, other, I16)
+    )
 
 
-def _dot(b: Any, form: int, sums: Any, weights: Any, codes: Any) -> Any:
+def dot(b: Any, form: int, sums: Any, weights: Any, codes: Any) -> Any:
     """IR: add to each int32 lane the products of its run."""
     lanes = sums.type.count
     if TARGET.unsigned_dot:
         return call(b, f"llvm.x86.avx512.vpdpbusd.{32 * lanes}", sums.type, sums, weights, codes)
     if run_of(form) == 2:
-        return b.add(sums, _add_pairs(b, weights, codes))
-    weights, codes = _as(b, weights, I8), _as(b, codes, I8)
+        return b.add(sums, add_pairs(b, weights, codes))
+    weights, codes = as_lanes_of(b, weights, I8), as_lanes_of(b, codes, I8)
     if TARGET.has_only_pairs:  # a lane is two 16-bit sums, which a group of four bits cannot fill
         pairs = call(b, "llvm.x86.avx2.pmadd.ub.sw", ir.VectorType(I16, 16), weights, codes)
-        return _as(b, b.add(_as(b, sums, I16), pairs), I32)
+        return as_lanes_of(b, b.add(as_lanes_of(b, sums, I16), pairs), I32)
     if "dotprod" in TARGET.features:
         return call(b, "llvm.aarch64.neon.sdot.v4i32.v16i8", sums.type, sums, weights, codes)
     wide = ir.VectorType(I32, 4 * lanes)
@@ -109,8 +113,8 @@ def _columns(tile: Tile, form: int, line: Any) -> list[Any]:
         return [b.and_(half, constant(half, 0x0F0F0F0F)) for half in halves]
     if run_of(form) == 4:
         return [tile.load(line, I32, 4, half * 4 * LANES) for half in (0, 1)]
-    pairs = (_as(b, tile.load(line, I16, 2, half * 2 * LANES), I8) for half in (0, 1))
-    return [_as(b, b.sext(each, ir.VectorType(I16, 2 * tile.width)), I32) for each in pairs]
+    pairs = (as_lanes_of(b, tile.load(line, I16, 2, half * 2 * LANES), I8) for half in (0, 1))
+    return [as_lanes_of(b, b.sext(each, ir.VectorType(I16, 2 * tile.width)), I32) for each in pairs]
 
 
 def _emit_group(tile: Tile, form: int, x: Any, group: Any) -> None:
@@ -132,7 +136,7 @@ def _emit_group(tile: Tile, form: int, x: Any, group: Any) -> None:
             for row, pair in enumerate(sums):
                 codes = of_row(advanced(b, x, step, 4), row, 0, I32)
                 for own, column in zip(pair, columns, strict=True):
-                    added = in_registers(b, partial(_dot, b, form), b.load(own), column, codes)
+                    added = in_registers(b, partial(dot, b, form), b.load(own), column, codes)
                     b.store(added, own)
     for half in (0, 1):
         scales = tile.load_floats(FLOAT16, group, scales_at + half * 2 * LANES)
@@ -143,7 +147,7 @@ def _emit_group(tile: Tile, form: int, x: Any, group: Any) -> None:
                     tile.load(group, I8, 1, scales_at + 2 * PANEL + half * LANES), integers
                 )
                 if TARGET.has_only_pairs:
-                    pairs = partial(in_registers, b, partial(_add_pairs, b))
+                    pairs = partial(in_registers, b, partial(add_pairs, b))
                     exact = b.add(pairs(exact, constant(exact, 0x10001)), pairs(excess, zeros))
                 else:
                     exact = b.add(exact, b.mul(excess, zeros))

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from triolet.arithmetic import ceil_div
 from triolet.kernels.cpu import simd
+from triolet.kernels.cpu.block_tiles import block_tile
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
 from triolet.kernels.cpu.float_tiles import float_tile
 from triolet.kernels.cpu.integer_tiles import (
@@ -24,7 +25,7 @@ from triolet.kernels.cpu.pool import Operation
 from triolet.kernels.cpu.rowwise import row_of
 from triolet.kernels.cpu.simd import LANES, load, load_before, store, store_before
 from triolet.kernels.cpu.target import TARGET
-from triolet.kernels.cpu.tiles import FLOAT32, INT8, PANEL
+from triolet.kernels.cpu.tiles import FIRST_BLOCK_FORM, FLOAT32, INT8, PANEL
 from triolet.kernels.interface import Routing
 
 ROW_BLOCK_BYTES = 400_000  # of arranged rows, which should stay in L2 while the panels stream by
@@ -36,9 +37,8 @@ ARRANGED, ROW_BYTES, ROWS, PARTS, TALLEST, EXPERTS, STARTS, PAIRS, COMMON = rang
 
 
 def arranged_row_bytes(matrix: Panels) -> int:
-    return matrix.groups * (
-        row_group_bytes(matrix.form) if matrix.form >= INT8 else 4 * matrix.group
-    )
+    inputs = matrix.groups * matrix.group
+    return inputs // GROUP * row_group_bytes(matrix.form) if matrix.form >= INT8 else 4 * inputs
 
 
 def matmul(
@@ -60,7 +60,7 @@ def matmul(
     weights = (matrix.data, panels, panel_bytes, matrix.groups, matrix.group // LANES, matrix.bias)
     return [
         Operation(
-            compiled(_arrange, matrix.form if is_integer else FLOAT32),
+            compiled(_arrange, min(matrix.form, FIRST_BLOCK_FORM) if is_integer else FLOAT32),
             parts * tiles,
             (*common, *source, source_width),
             4 * matrix.inputs,
@@ -95,7 +95,9 @@ def _pair_at(args: Pointer, row: int) -> int:
 
 
 @inline
-def _quantize_row(codes: Pointer, stride: int, x: Pointer, inputs: int, offset: int) -> None:
+def _quantize_row(
+    codes: Pointer, stride: int, x: Pointer, inputs: int, offset: int, for_blocks: bool
+) -> None:
     """`stride` counts codes, which are of whichever type the pointer is."""
     for start in range(0, inputs, GROUP):
         low, high = load_before(x, start, inputs, 0.0), load_before(x, start + LANES, inputs, 0.0)
@@ -107,14 +109,24 @@ def _quantize_row(codes: Pointer, stride: int, x: Pointer, inputs: int, offset: 
         store(codes, LANES, simd.larger(high, -127.0))
         # Codes cannot hold a NaN, so it goes on through the scale.
         is_nan, after = np.isnan(code_sum), address_of(codes, GROUP)
-        pointer(after, np.float32)[0] = code_sum if is_nan else peak / np.float32(127)
-        pointer(after, np.int32)[1] = 0 if is_nan else -offset * int(code_sum)
+        floats, scale = pointer(after, np.float32), peak / np.float32(127)
+        floats[0] = code_sum if is_nan else scale
+        if for_blocks:
+            low_sum = simd.total(low)
+            floats[1], floats[2] = scale * code_sum, scale * low_sum
+            floats[3] = scale * (code_sum - low_sum)
+        else:
+            pointer(after, np.int32)[1] = 0 if is_nan else -offset * int(code_sum)
         codes = shifted(codes, stride)
 
 
 def _arrange(form: int) -> Task:
     TILES, X, INPUTS, PAIRS_PER_ROW, ORDER, CODE_OFFSET, X_WIDTH = range(COMMON, COMMON + 7)
-    is_integer, group_bytes = form >= INT8, row_group_bytes(form)
+    is_integer, is_block, group_bytes = (
+        form >= INT8,
+        form >= FIRST_BLOCK_FORM,
+        row_group_bytes(form),
+    )
     code, code_bytes = (np.int16, 2) if run_of(form) == 2 else (np.int8, 1)
 
     def task(args: Pointer, index: int, scratch: int) -> None:
@@ -135,7 +147,8 @@ def _arrange(form: int) -> Task:
                 x = pointer(scratch, np.float32)
             if is_integer:
                 own = pointer(target + row * group_bytes, code)
-                _quantize_row(own, height * group_bytes // code_bytes, x, inputs, args[CODE_OFFSET])
+                stride = height * group_bytes // code_bytes
+                _quantize_row(own, stride, x, inputs, args[CODE_OFFSET], is_block)
             else:
                 for start in range(0, args[ROW_BYTES] // 4, LANES):
                     vector = load_before(x, start, inputs, 0.0)
@@ -147,7 +160,7 @@ def _arrange(form: int) -> Task:
 def _multiply(form: int) -> Task:
     OUT, OUTPUTS, WEIGHTS, PANELS = range(COMMON, COMMON + 4)
     PANEL_BYTES, GROUPS, CHUNKS, BIAS, OUT_WIDTH = range(COMMON + 4, COMMON + 9)
-    is_integer, one_pass = form >= INT8, TARGET.rows_in_one_pass
+    is_integer, is_block, one_pass = form >= INT8, form >= FIRST_BLOCK_FORM, TARGET.rows_in_one_pass
 
     def task(args: Pointer, index: int, scratch: int) -> None:
         out, outputs, panels, panel_bytes = (
@@ -174,7 +187,9 @@ def _multiply(form: int) -> Task:
             x = args[ARRANGED] + first * args[ROW_BYTES]
             target = out + 4 * (first * width + column) if is_direct else scratch
             stride = 4 * (width if is_direct else PANEL)
-            if is_integer:
+            if is_block:
+                block_tile(form, target, stride, x, height, weights, groups, bias, ahead, pace)
+            elif is_integer:
                 integer_tile(form, target, stride, x, height, weights, groups, bias, ahead, pace)
             else:
                 float_tile(

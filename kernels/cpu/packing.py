@@ -9,6 +9,7 @@ from torch.nn.functional import pad
 
 from triolet.arithmetic import ceil_div, round_up
 from triolet.kernels.cpu import tiles
+from triolet.kernels.cpu.block_layout import FORM_OF_BLOCKS, LAYOUTS, block_parts
 from triolet.kernels.cpu.float_tiles import FP8_GAIN, HEADER_BYTES, LINE_BYTES
 from triolet.kernels.cpu.integer_tiles import GROUP, GROUP_BYTES, INT8_OFFSET, run_of
 from triolet.kernels.cpu.memory import Arena
@@ -46,15 +47,16 @@ def pack(weights: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Aren
     stored = first.codes if isinstance(first, Quantized) else first
     form, (outputs, inputs) = FORM_OF[stored.dtype], stored.shape
     group = round_up(inputs, LANES)
-    if isinstance(first, Quantized) and first.rounds_inputs:
+    if isinstance(first, Quantized) and first.blocks is not None:
+        form, group = FORM_OF_BLOCKS[first.blocks], first.blocks.block
+    elif isinstance(first, Quantized) and first.rounds_inputs:
         form, group = tiles.INT8 if form == tiles.SCALED_INT8 else tiles.INT4, GROUP
     elif isinstance(first, Quantized) and first.group < inputs:
         group = first.group
     groups, preface = ceil_div(inputs, group), 0
     if isinstance(first, Quantized) and first.table is not None:
         form, preface = _TABLE_FORM_OF.get(first.scales.dtype, tiles.TABLE_FLOAT32), PREFACE_BYTES
-    group_bytes = GROUP_BYTES.get(form) or HEADER_BYTES[form] + group * LINE_BYTES[form]
-    shape = len(weights), ceil_div(outputs, PANEL), preface + groups * group_bytes
+    shape = len(weights), ceil_div(outputs, PANEL), preface + groups * _group_bytes(form, group)
     data = arena.take(torch.Size(shape).numel()).view(shape)
     orders = []
     for weight, panels in zip(weights, data, strict=True):
@@ -69,6 +71,12 @@ def pack(weights: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Aren
     biases = torch.zeros(len(weights), round_up(outputs, PANEL))
     biases[:, :outputs] = 0 if bias is None else bias
     return Panels(form, outputs, inputs, groups, group, data, biases, _orders(orders, inputs))
+
+
+def _group_bytes(form: int, group: int) -> int:
+    if form in LAYOUTS:
+        return LAYOUTS[form].block_bytes
+    return GROUP_BYTES.get(form) or HEADER_BYTES[form] + group * LINE_BYTES[form]
 
 
 def _write_prefaces(panels: Tensor, weight: Quantized, form: int) -> None:
@@ -98,6 +106,8 @@ def _group_parts(weight: Tensor | Quantized, rows: slice, form: int, group: int)
         if form == tiles.BFLOAT16:
             lines = torch.stack([lines[..., :LANES], lines[..., LANES:]], dim=-1)
         return [lines]
+    if weight.blocks is not None:
+        return block_parts(weight, rows)
     codes = _in_groups(weight.codes[rows].view(torch.uint8), group)
     scales = weight.scales[rows]
     scales = _in_groups(scales.view(torch.uint8) if scales.itemsize == 1 else scales, 1)

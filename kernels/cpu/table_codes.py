@@ -40,7 +40,7 @@ class TableGroup:
             values = call(b, "llvm.x86.avx512.permvar.sf.512", tile.floats, table, codes)
         else:
             codes = b.and_(b.lshr(words, constant(words, 4 * half)), constant(words, 0x0F0F0F0F))
-            found = in_registers(b, partial(_look_up_bytes, b, self._table), codes)
+            found = in_registers(b, partial(look_up_bytes, b, self._table), codes)
             own = b.ashr(b.shl(found, constant(found, 24 - 8 * line)), constant(found, 24))
             values = b.sitofp(own, tile.floats)
         return b.fmul(values, self._scales[half])
@@ -56,11 +56,15 @@ def _load_scales(tile: Tile, form: int, header: Any, first: int) -> Any:
     return tile.load_floats(FLOAT32, header, 4 * first)
 
 
-def _look_up_bytes(b: Any, table: Any, words: Any) -> Any:
+def look_up_bytes(b: Any, table: Any, words: Any) -> Any:
     codes = b.bitcast(words, ir.VectorType(I8, 4 * words.type.count))
     if "avx2" in TARGET.features:
-        twice = b.shuffle_vector(table, table, ir.VectorType(I32, 32)(list(range(32))))
-        return b.bitcast(call(b, "llvm.x86.avx2.pshuf.b", codes.type, twice, codes), words.type)
+        count = codes.type.count
+        copies = b.shuffle_vector(
+            table, table, ir.VectorType(I32, count)([*range(16)] * (count // 16))
+        )
+        name = "llvm.x86.avx512.pshuf.b.512" if count == 64 else "llvm.x86.avx2.pshuf.b"
+        return b.bitcast(call(b, name, codes.type, copies, codes), words.type)
     found = codes.type(ir.Undefined)
     for lane in map(I32, range(codes.type.count)):
         value = b.extract_element(table, b.zext(b.extract_element(codes, lane), I32))

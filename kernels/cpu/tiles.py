@@ -21,10 +21,10 @@ from triolet.kernels.cpu.target import TARGET
 
 PANEL = 2 * LANES
 
-# How a panel is stored. The last two are multiplied as integers, and the rest as floats.
+# How a panel is stored. From INT8 on they are multiplied as integers, and the rest as floats.
 FLOAT32, FLOAT16, BFLOAT16, SCALED_INT8, SCALED_FP8, SCALED_INT4 = range(6)
 TABLE_E4M3, TABLE_E8M0, TABLE_FLOAT32 = TABLE_FORMS = range(6, 9)  # by the type of their scales
-INT8, INT4 = range(9, 11)
+INT8, INT4, FIRST_BLOCK_FORM = range(9, 12)
 
 
 class Tile:

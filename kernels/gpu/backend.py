@@ -10,11 +10,12 @@ from torch import Tensor
 from triolet.kernels.gpu import cublas, delta_rule, elementwise, kv_store, rowwise, sampling
 from triolet.kernels.gpu.attention import PagedAttention
 from triolet.kernels.gpu.attention_tiles import default_tiles
+from triolet.kernels.gpu.blocks import look_up_blocks
 from triolet.kernels.gpu.card import Card, card_of
 from triolet.kernels.gpu.convolution import convolve
 from triolet.kernels.gpu.matmul import matmul
 from triolet.kernels.gpu.matmul_tiles import MOST_FUSED_ROWS, default_tile
-from triolet.kernels.gpu.packing import DeviceMatrix, pack
+from triolet.kernels.gpu.packing import WIDEST_TILE, DeviceMatrix, pack
 from triolet.kernels.gpu.pooling import pool_rows
 from triolet.kernels.gpu.routing import combine, route
 from triolet.kernels.gpu.workspace import Workspace
@@ -82,6 +83,10 @@ class TritonKernels:
             self._graphs.pop().reset()
 
     def embed(self, out: Tensor, table: DeviceMatrix, tokens: Tensor, scale: float = 1.0) -> None:
+        if table.form == "blocks":
+            assert table.table is not None
+            look_up_blocks(out, table.data[0], table.table, tokens, scale, WIDEST_TILE)
+            return
         scales = None if table.scales is None else table.scales[0]
         rowwise.look_up(out, table.data[0], tokens, scale, scales, table.group)
 

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from triolet.kernels.gpu.blocks import load_blocks, look_up_nibbles
 from triolet.kernels.gpu.packing import WIDEST_TILE, DeviceMatrix
 
 TILE_OUTPUTS = 32
@@ -47,10 +48,9 @@ def load_codes(
         fields = (_load_nibbles(lines, start, TILE_K) << 28 >> 6) & FP4_FIELDS
         codes = fields.to(tl.float32, bitcast=True) * 2.0**127
     elif FORM == "table":
-        nibbles = _load_nibbles(lines, start, TILE_K)
-        is_odd = (nibbles & 4) != 0
-        low, high = tl.where(is_odd, TABLE[1], TABLE[0]), tl.where(is_odd, TABLE[3], TABLE[2])
-        codes = _from_int8(tl.where(nibbles < 8, low, high) << (24 - 8 * (nibbles & 3)) >> 24)
+        codes = _from_int8(look_up_nibbles(_load_nibbles(lines, start, TILE_K), TABLE))
+    elif FORM == "blocks":
+        codes = load_blocks(lines, start, TABLE, TILE_K)
     elif FORM == "fp8":
         codes = _from_fp8(tl.load(lines + start + tl.arange(0, TILE_K)[None, :]))
     else:

@@ -10,7 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from triolet.arithmetic import round_up
-from triolet.kernels.interface import FP4_TABLE, Quantized
+from triolet.kernels.block_forms import FP4_TABLE
+from triolet.kernels.gpu.blocks import pack_blocks
+from triolet.kernels.interface import Quantized
 
 WIDEST_TILE = 128  # codes are padded to whole tiles of inputs
 
@@ -31,7 +33,8 @@ class DeviceMatrix:
     zeros: Tensor | None = None
     order: Tensor | None = None  # [experts or 1, inputs]
     fp8_inputs: bool = False
-    table: tuple[int, ...] | None = None  # for the form "table": four int32, of four values each
+    # For the form "table": four int32, of four values each. For "blocks", its whole layout.
+    table: tuple[int, ...] | None = None
     output_scales: Tensor | None = None  # [experts or 1, outputs]
 
 
@@ -60,6 +63,19 @@ def _pack_one(weight: Tensor | Quantized, device: torch.device, dtype: torch.dty
         return DeviceMatrix(form="float", inputs=weight.shape[1], data=weight.to(device, dtype))
     form, inputs = _FORM_OF[weight.codes.dtype], weight.codes.shape[1]
     padded, table = round_up(inputs, WIDEST_TILE), None
+    order = None if weight.order is None else weight.order.to(device)
+    if weight.blocks is not None:  # its scales are among its bytes
+        data, layout = pack_blocks(weight, padded, device)
+        ones = torch.ones(1, len(data), device=device)
+        return DeviceMatrix(
+            form="blocks",
+            inputs=inputs,
+            data=data,
+            group=padded,
+            scales=ones,
+            order=order,
+            table=layout,
+        )
     if weight.table == FP4_TABLE:
         form = "fp4"
     elif weight.table is not None:
@@ -74,7 +90,7 @@ def _pack_one(weight: Tensor | Quantized, device: torch.device, dtype: torch.dty
         group=weight.group if weight.group < inputs else padded,
         scales=scales.to(device).T,
         zeros=None if weight.zeros is None else weight.zeros.to(device).T,
-        order=None if weight.order is None else weight.order.to(device),
+        order=order,
         fp8_inputs=weight.fp8_inputs,
         table=table,
         output_scales=None if weight.output_scales is None else weight.output_scales.to(device),

@@ -68,9 +68,8 @@ def take_outputs(weight: Tensor | Quantized, rows: Tensor) -> Tensor | Quantized
 
 def _by_output(weight: Quantized) -> dict[str, Any]:
     """The fields that have a row for each output."""
-    fields = {"codes": weight.codes, "scales": weight.scales, "zeros": weight.zeros}
-    fields["output_scales"] = weight.output_scales
-    return {name: each for name, each in fields.items() if each is not None}
+    names = "codes", "scales", "zeros", "output_scales", "mins", "sub_scales", "sub_mins"
+    return {name: each for name in names if (each := getattr(weight, name)) is not None}
 
 
 def alike(weights: Sequence[Tensor | Quantized]) -> bool:
@@ -81,8 +80,8 @@ def alike(weights: Sequence[Tensor | Quantized]) -> bool:
 def _form_of(weight: Tensor | Quantized) -> object:
     if isinstance(weight, Tensor):
         return weight.dtype
-    table = weight.table and (weight.table, weight.scales.dtype)
-    return weight.codes.dtype, weight.codes.shape[1], weight.group, weight.fp8_inputs, table
+    coding = weight.blocks or (weight.table and (weight.table, weight.scales.dtype))
+    return weight.codes.dtype, weight.codes.shape[1], weight.group, weight.fp8_inputs, coding
 
 
 def stack(weights: Sequence[Tensor | Quantized]) -> Tensor | Quantized | None:

@@ -9,10 +9,10 @@ import attrs
 import numpy as np
 import torch
 
+from triolet.kernels.block_forms import FP4_TABLE
 from triolet.kernels.interface import (
     BAD_WORD_TOKENS,
     BLOCK_SIZE,
-    FP4_TABLE,
     ROW_PLAN,
     Attention,
     BatchLayout,
