@@ -7,14 +7,18 @@ from collections.abc import Callable, Iterator
 import attrs
 
 from triolet.model.checkpoint.gguf import configs, names
-from triolet.model.checkpoint.gguf.configs import MOST_EXPERTS, Config
+from triolet.model.checkpoint.gguf.common import MOST_EXPERTS, Config
 from triolet.model.checkpoint.gguf.edits import (
     Edit,
+    halve_experts,
+    join_latent_halves,
+    restore_delta_net,
     restore_gate_axis,
     split_rotary_pairs,
     take_one_from_norms,
 )
 from triolet.model.checkpoint.gguf.header import Header
+from triolet.model.checkpoint.gguf.names import Names
 from triolet.model.checkpoint.gguf.rope import ROPE_TENSORS
 from triolet.model.checkpoint.gguf.settings import Settings
 from triolet.model.checkpoint.gguf.translation import Origin, Translation
@@ -24,23 +28,31 @@ from triolet.model.errors import LoadError
 @attrs.frozen
 class Family:
     config: Callable[[Settings], Config]
-    layer_names: dict[str, str]
+    layer_names: Names
     edits: tuple[Edit, ...] = ()
+    model_names: Names = names.MODEL
 
 
+_HYBRID_WITH_EXPERTS = halve_experts, restore_delta_net, restore_gate_axis, take_one_from_norms
 FAMILIES = {
+    "deepseek2": Family(configs.deepseek2, names.DEEPSEEK2, (halve_experts, join_latent_halves)),
     "gemma2": Family(configs.gemma2, names.GEMMA2, (take_one_from_norms,)),
     "gemma3": Family(configs.gemma3, names.GEMMA3, (take_one_from_norms,)),
-    "glm4moe": Family(configs.glm4_moe, names.GLM4_MOE),
+    "gemma4": Family(configs.gemma4, names.GEMMA4, (halve_experts,), names.GEMMA4_MODEL),
+    "glm4moe": Family(configs.glm4_moe, names.GLM4_MOE, (halve_experts,)),
     "granite": Family(configs.granite, names.LLAMA, (split_rotary_pairs,)),
     "llama": Family(configs.llama, names.MIXTRAL, (split_rotary_pairs,)),
     "mistral3": Family(configs.mistral3, names.LLAMA, (split_rotary_pairs,)),
     "olmo2": Family(configs.olmo2, names.OLMO2),
     "phi3": Family(configs.phi3, names.PHI3),
     "qwen2": Family(configs.qwen2, names.LLAMA),
-    "qwen2moe": Family(configs.qwen2_moe, names.QWEN2_MOE, (restore_gate_axis,)),
+    "qwen2moe": Family(configs.qwen2_moe, names.QWEN2_MOE, (halve_experts, restore_gate_axis)),
     "qwen3": Family(configs.qwen3, names.QWEN3),
-    "qwen3moe": Family(configs.qwen3_moe, names.QWEN3_MOE),
+    "qwen35": Family(configs.qwen3_5, names.QWEN3_5, (restore_delta_net, take_one_from_norms)),
+    "qwen35moe": Family(configs.qwen3_5_moe, names.QWEN3_5_MOE, _HYBRID_WITH_EXPERTS),
+    "qwen3moe": Family(configs.qwen3_moe, names.QWEN3_MOE, (halve_experts,)),
+    "qwen3next": Family(configs.qwen3_5_moe, names.QWEN3_NEXT, _HYBRID_WITH_EXPERTS),
+    "qwen3vl": Family(configs.qwen3_vl, names.QWEN3),
     "smollm3": Family(configs.smollm3, names.LLAMA, (split_rotary_pairs,)),
 }
 _IN_LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,5})\.(.+)")
@@ -65,7 +77,7 @@ def translate(header: Header) -> Translation:
         if name in origins:
             raise LoadError(f"the GGUF file has both {origins[name].name} and {origin.name}")
         for edit in family.edits:
-            origin = edit(origin, settings, config)
+            origin = edit(name, origin, settings, config)
         origins[name] = origin
     return Translation(config, origins)
 
@@ -88,23 +100,30 @@ def _origins(family: Family, settings: Settings, layers: int) -> Iterator[tuple[
         if stored in ROPE_TENSORS or (found and int(found[1]) in predicting):
             continue
         if found and int(found[1]) < layers:
-            name = f"model.layers.{found[1]}.{_renamed(found[2], family.layer_names, stored)}"
+            prefix, renamed = f"model.layers.{found[1]}.", _renamed(found[2], family.layer_names)
         else:
-            name = _renamed(stored, names.MODEL, stored)
-        if "{}" not in name:
-            yield name, Origin(stored)
-            continue
-        count = settings.shape(stored, 3)[0]
-        if count != settings.count("expert_count") or count > MOST_EXPERTS:
-            raise settings.refusal("expert_count", f"the {count} that {stored} has")
-        for index in range(count):
-            yield name.format(index), Origin(stored, expert=index)
+            prefix, renamed = "", _renamed(stored, family.model_names)
+        if renamed is None:
+            raise LoadError(
+                f"the GGUF file has a tensor that its architecture does not: {stored!r}"
+            )
+        for name in renamed:
+            if "{}" not in name:
+                yield prefix + name, Origin(stored)
+                continue
+            count = settings.shape(stored, 3)[0]
+            if count != settings.count("expert_count") or count > MOST_EXPERTS:
+                raise settings.refusal("expert_count", f"the {count} that {stored} has")
+            for index in range(count):
+                yield prefix + name.format(index), Origin(stored, expert=index)
 
 
-def _renamed(part: str, table: dict[str, str], stored: str) -> str:
+def _renamed(part: str, table: Names) -> list[str] | None:
     stem, _, ending = part.rpartition(".")
     if part in table:
-        return table[part]
-    if stem in table and ending in ("weight", "bias"):
-        return f"{table[stem]}.{ending}"
-    raise LoadError(f"the GGUF file has a tensor that its architecture does not: {stored!r}")
+        found, ending = table[part], ""
+    elif stem in table and ending in ("weight", "bias"):
+        found, ending = table[stem], f".{ending}"
+    else:
+        return None
+    return [name + ending for name in ([found] if isinstance(found, str) else found)]

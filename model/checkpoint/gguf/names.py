@@ -3,9 +3,16 @@
 The gguf package's map goes the other way, and from many names to one, so it cannot be inverted.
 """
 
-MODEL = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+# Where a tensor has two names, it stacks both; where it has none, an edit reads it.
+Names = dict[str, str | tuple[str, ...]]
 
-LLAMA = {
+MODEL: Names = {
+    "token_embd": "model.embed_tokens",
+    "output_norm": "model.norm",
+    "output": "lm_head",
+}
+
+LLAMA: Names = {
     "attn_norm": "input_layernorm",
     "attn_q": "self_attn.q_proj",
     "attn_k": "self_attn.k_proj",
@@ -25,12 +32,13 @@ MIXTRAL = LLAMA | {
 PHI3 = LLAMA | {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"}
 
 _PARTS = ("gate", "up", "down")
-_HEAD_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
-_OUT_NORMS = {
+_HEAD_NORMS: Names = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
+_OUT_NORMS: Names = {
     "post_attention_norm": "post_attention_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
-_EXPERTS = {
+_EXPERTS: Names = {
+    "ffn_gate_up_exps": ("mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"),
     "ffn_gate_inp": "mlp.gate",
     **{f"ffn_{part}_exps": f"mlp.experts.{{}}.{part}_proj" for part in _PARTS},
 }
@@ -50,3 +58,52 @@ GEMMA2 = LLAMA | _OUT_NORMS | {"ffn_norm": "pre_feedforward_layernorm"}
 GEMMA3 = GEMMA2 | _HEAD_NORMS
 OLMO2 = QWEN3 | _OUT_NORMS
 GLM4_MOE = QWEN3 | _GROUPED_EXPERTS | {"post_attention_norm": "post_attention_layernorm"}
+QWEN3_5 = QWEN3 | {
+    "post_attention_norm": "post_attention_layernorm",
+    "attn_qkv": "linear_attn.in_proj_qkv",
+    "attn_gate": "linear_attn.in_proj_z",
+    "attn_qkv_gate": ("linear_attn.in_proj_qkv", "linear_attn.in_proj_z"),
+    "ssm_beta": "linear_attn.in_proj_b",
+    "ssm_alpha": "linear_attn.in_proj_a",
+    "ssm_beta_alpha": ("linear_attn.in_proj_b", "linear_attn.in_proj_a"),
+    "ssm_a": "linear_attn.A_log",
+    "ssm_dt.bias": "linear_attn.dt_bias",
+    "ssm_conv1d": "linear_attn.conv1d",
+    "ssm_norm": "linear_attn.norm",
+    "ssm_out": "linear_attn.out_proj",
+}
+QWEN3_5_MOE = QWEN3_5 | _QWEN_EXPERTS
+QWEN3_NEXT = QWEN3_5_MOE | {"ssm_ba": QWEN3_5["ssm_beta_alpha"]}
+DEEPSEEK2 = (
+    LLAMA
+    | _GROUPED_EXPERTS
+    | {
+        "attn_q_a": "self_attn.q_a_proj",
+        "attn_q_a_norm": "self_attn.q_a_layernorm",
+        "attn_q_b": "self_attn.q_b_proj",
+        "attn_kv_a_mqa": "self_attn.kv_a_proj_with_mqa",
+        "attn_kv_a_norm": "self_attn.kv_a_layernorm",
+        "attn_kv_b": "self_attn.kv_b_proj",
+        "attn_k_b": "self_attn.kv_b_proj",
+        "attn_v_b.weight": (),
+    }
+)
+GEMMA4 = GEMMA3 | {
+    "layer_output_scale.weight": "layer_scalar",
+    "inp_gate": "per_layer_input_gate",
+    "proj": "per_layer_projection",
+    "post_norm": "post_per_layer_input_norm",
+    "pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    "post_ffw_norm_1": "post_feedforward_layernorm_1",
+    "post_ffw_norm_2": "post_feedforward_layernorm_2",
+    "ffn_gate_inp": "router.proj",
+    "ffn_gate_inp.scale": "router.scale",
+    "ffn_down_exps.scale": "router.per_expert_scale",
+    "ffn_gate_up_exps": ("experts.{}.gate_proj", "experts.{}.up_proj"),
+    **{f"ffn_{part}_exps": f"experts.{{}}.{part}_proj" for part in _PARTS},
+}
+GEMMA4_MODEL = MODEL | {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+}

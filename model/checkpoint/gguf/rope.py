@@ -36,6 +36,29 @@ def read_rope(settings: Settings, width: int) -> dict[str, Any]:
     return plain | ({"rope_type": "linear", "factor": factor} if is_scaled else {})
 
 
+def read_local_rope(settings: Settings) -> dict[str, Any]:
+    """Of Gemma's layers with a window, which are never scaled."""
+    return {"rope_type": "default", "rope_theta": settings.number("rope.freq_base_swa", 10000)}
+
+
+def read_proportional_rope(settings: Settings, width: int) -> dict[str, Any]:
+    """Gemma 4 rotates only its first pairs. The file stops the others with a huge divisor."""
+    divisors = settings.factors(FREQUENCIES, width // 2)
+    moving = divisors.count(1)
+    if any(divisor < 1e20 for divisor in divisors[moving:]):
+        raise LoadError(f"{FREQUENCIES} does more than stop the last frequencies")
+    return {
+        "rope_type": "proportional",
+        "rope_theta": settings.number("rope.freq_base"),
+        "partial_rotary_factor": share_of(2 * moving, width),
+    }
+
+
+def share_of(part: int, whole: int) -> float:
+    """One that gives `part` back when the product is rounded down."""
+    return part / whole if int(whole * (part / whole)) == part else (part + 0.5) / whole
+
+
 def _long_rope(
     settings: Settings, short: str, long: str, width: int, original: int
 ) -> dict[str, Any]:
