@@ -34,7 +34,7 @@ def llama(settings: Settings) -> Config:
 
 
 def mistral3(settings: Settings) -> Config:
-    config = like_llama(settings) | {"sliding_window": None}
+    config: Config = like_llama(settings) | {"sliding_window": None}
     if not settings.has("attention.temperature_scale"):
         return named("mistral", "Mistral", config)
     config["rope_parameters"] |= {

@@ -58,7 +58,7 @@ GEMMA2 = LLAMA | _OUT_NORMS | {"ffn_norm": "pre_feedforward_layernorm"}
 GEMMA3 = GEMMA2 | _HEAD_NORMS
 OLMO2 = QWEN3 | _OUT_NORMS
 GLM4_MOE = QWEN3 | _GROUPED_EXPERTS | {"post_attention_norm": "post_attention_layernorm"}
-QWEN3_5 = QWEN3 | {
+QWEN3_5: Names = QWEN3 | {
     "post_attention_norm": "post_attention_layernorm",
     "attn_qkv": "linear_attn.in_proj_qkv",
     "attn_gate": "linear_attn.in_proj_z",
@@ -72,9 +72,9 @@ QWEN3_5 = QWEN3 | {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
-QWEN3_5_MOE = QWEN3_5 | _QWEN_EXPERTS
-QWEN3_NEXT = QWEN3_5_MOE | {"ssm_ba": QWEN3_5["ssm_beta_alpha"]}
-DEEPSEEK2 = (
+QWEN3_5_MOE: Names = QWEN3_5 | _QWEN_EXPERTS
+QWEN3_NEXT: Names = QWEN3_5_MOE | {"ssm_ba": QWEN3_5["ssm_beta_alpha"]}
+DEEPSEEK2: Names = (
     LLAMA
     | _GROUPED_EXPERTS
     | {
@@ -88,7 +88,7 @@ DEEPSEEK2 = (
         "attn_v_b.weight": (),
     }
 )
-GEMMA4 = GEMMA3 | {
+GEMMA4: Names = GEMMA3 | {
     "layer_output_scale.weight": "layer_scalar",
     "inp_gate": "per_layer_input_gate",
     "proj": "per_layer_projection",
