@@ -47,10 +47,12 @@ def _of_blocks(weight: Quantized, form: BlockForm) -> Tensor:
         own = scales.float().repeat_interleave(form.block // form.group, dim=1)
         return (own if subs is None else own * subs)[:, :, None]
 
-    codes = weight.codes.float() - form.zero
+    codes: Tensor = weight.codes.float() - form.zero
     if form.table is not None:
         codes = torch.tensor(form.table, device=codes.device).float()[weight.codes.int()]
-    values = codes.unflatten(1, (-1, form.group)) * for_each_group(weight.scales, weight.sub_scales)
+    values = codes.view(len(codes), -1, form.group) * for_each_group(
+        weight.scales, weight.sub_scales
+    )
     if weight.mins is not None:
         values -= for_each_group(weight.mins, weight.sub_mins)
     return values.flatten(1)

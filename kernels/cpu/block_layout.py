@@ -56,7 +56,7 @@ def block_parts(weight: Quantized, rows: slice) -> list[Tensor]:
     def in_panels(matrix: Tensor) -> Tensor:
         own = matrix[rows]
         own = pad(own, (0, 0, 0, -len(own) % PANEL)) if len(own) % PANEL else own
-        return own.unflatten(0, (-1, PANEL))
+        return own.reshape(-1, PANEL, own.shape[1])
 
     words = in_panels(weight.codes).contiguous().view(torch.int32)
     subs = [in_panels(each).mT for each in (weight.sub_scales, weight.sub_mins) if each is not None]

@@ -51,39 +51,51 @@ def look_up_nibbles(nibbles: tl.tensor, TABLE: tl.constexpr) -> tl.tensor:
 def _load_plane(
     lines: tl.tensor, start: tl.tensor, WIDTH: tl.constexpr, TILE_K: tl.constexpr
 ) -> tl.tensor:
-    stored = tl.load(lines + start // (8 // WIDTH) + tl.arange(0, TILE_K * WIDTH // 8)[None, :])
+    first = tl.multiple_of(start // (8 // WIDTH), TILE_K * WIDTH // 8)
+    stored = tl.load(lines + first + tl.arange(0, TILE_K * WIDTH // 8)[None, :])
     fields = stored.to(tl.int32)[:, :, None] >> (tl.arange(0, 8 // WIDTH) * WIDTH)[None, None, :]
     return tl.reshape(fields & ((1 << WIDTH) - 1), [lines.shape[0], TILE_K])
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _load_scales(
-    lines: tl.tensor,
-    firsts: tl.tensor,  # the first input of each group
-    AT: tl.constexpr,
-    SUBS_AT: tl.constexpr,
-    LAYOUT: tl.constexpr,
-) -> tl.tensor:
+def load_block_scales(
+    lines: tl.tensor, start: tl.tensor, LAYOUT: tl.constexpr, TILE_K: tl.constexpr
+) -> tl.tuple:
+    """For each group, as stored: scale, sub-scale, min and sub-min. One that the form lacks
+    repeats another."""
+    HAS_MINS: tl.constexpr = LAYOUT[5]
     GROUP: tl.constexpr = LAYOUT[10]
     BLOCK: tl.constexpr = LAYOUT[11]
-    bits = tl.load((lines + AT + firsts // BLOCK * 2).to(tl.pointer_type(tl.int16)))
-    if LAYOUT[6]:
+    firsts = start + tl.arange(0, TILE_K // GROUP)[None, :] * GROUP
+    halves = lines + firsts // BLOCK * 2
+    scale = tl.load((halves + LAYOUT[15]).to(tl.pointer_type(tl.int16)))
+    sub_scale = tl.load(lines + LAYOUT[13] + firsts // GROUP) if BLOCK > GROUP else scale
+    least, sub_min = scale, sub_scale
+    if HAS_MINS:
+        least = tl.load((halves + LAYOUT[16]).to(tl.pointer_type(tl.int16)))
+        sub_min = tl.load(lines + LAYOUT[14] + firsts // GROUP) if BLOCK > GROUP else least
+    return scale, sub_scale, least, sub_min
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def _widen(bits: tl.tensor, subs: tl.tensor, IS_BFLOAT16: tl.constexpr) -> tl.tensor:
+    if IS_BFLOAT16:
         scales = (bits.to(tl.int32) << 16).to(tl.float32, bitcast=True)
     else:
         scales = bits.to(tl.float16, bitcast=True).to(tl.float32)
-    if BLOCK > GROUP:
-        subs = tl.load(lines + SUBS_AT + firsts // GROUP).to(tl.int8, bitcast=True)
-        scales *= subs.to(tl.float32)
+    if subs.dtype == tl.uint8:
+        scales *= subs.to(tl.int8, bitcast=True).to(tl.float32)
     return scales[:, :, None]
 
 
 @triton.jit  # type: ignore[untyped-decorator]
 def load_blocks(
-    lines: tl.tensor, start: tl.tensor, LAYOUT: tl.constexpr, TILE_K: tl.constexpr
+    lines: tl.tensor, start: tl.tensor, scales: tl.tuple, LAYOUT: tl.constexpr, TILE_K: tl.constexpr
 ) -> tl.tensor:
     """float32 [outputs, TILE_K]: the weights themselves."""
     HAS_TABLE: tl.constexpr = LAYOUT[4]
     HAS_MINS: tl.constexpr = LAYOUT[5]
+    IS_BFLOAT16: tl.constexpr = LAYOUT[6]
     LOW_BITS: tl.constexpr = LAYOUT[7]
     HIGH_BITS: tl.constexpr = LAYOUT[8]
     ZERO: tl.constexpr = LAYOUT[9]
@@ -94,10 +106,9 @@ def load_blocks(
     if HAS_TABLE:
         codes = look_up_nibbles(codes, LAYOUT)
     groups = tl.reshape((codes - ZERO).to(tl.float32), [lines.shape[0], TILE_K // GROUP, GROUP])
-    firsts = start + tl.arange(0, TILE_K // GROUP)[None, :] * GROUP
-    groups *= _load_scales(lines, firsts, LAYOUT[15], LAYOUT[13], LAYOUT)
+    groups *= _widen(scales[0], scales[1], IS_BFLOAT16)
     if HAS_MINS:
-        groups -= _load_scales(lines, firsts, LAYOUT[16], LAYOUT[14], LAYOUT)
+        groups -= _widen(scales[2], scales[3], IS_BFLOAT16)
     return tl.reshape(groups, [lines.shape[0], TILE_K])
 
 
@@ -127,6 +138,7 @@ def _look_up_blocks(
 ) -> None:
     row, start = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE
     token = tl.load(tokens + row + tl.arange(0, 1)).to(tl.int64)
-    values = load_blocks((table + token * STORED)[:, None], start, LAYOUT, TILE)
+    line = (table + token * STORED)[:, None]
+    values = load_blocks(line, start, load_block_scales(line, start, LAYOUT, TILE), LAYOUT, TILE)
     column = start + tl.arange(0, TILE)[None, :]
     tl.store(out + row * WIDTH + column, values * scale, column < WIDTH)

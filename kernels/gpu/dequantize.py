@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from triolet.kernels.gpu.blocks import load_blocks, look_up_nibbles
+from triolet.kernels.gpu.blocks import load_block_scales, load_blocks, look_up_nibbles
 from triolet.kernels.gpu.packing import WIDEST_TILE, DeviceMatrix
 
 TILE_OUTPUTS = 32
@@ -50,7 +50,9 @@ def load_codes(
     elif FORM == "table":
         codes = _from_int8(look_up_nibbles(_load_nibbles(lines, start, TILE_K), TABLE))
     elif FORM == "blocks":
-        codes = load_blocks(lines, start, TABLE, TILE_K)
+        codes = load_blocks(
+            lines, start, load_block_scales(lines, start, TABLE, TILE_K), TABLE, TILE_K
+        )
     elif FORM == "fp8":
         codes = _from_fp8(tl.load(lines + start + tl.arange(0, TILE_K)[None, :]))
     else:

@@ -12,6 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from triolet.arithmetic import ceil_div
+from triolet.kernels.gpu.blocks import load_block_scales, load_blocks
 from triolet.kernels.gpu.dequantize import load_codes, scale_places, to_weights, widen_scales
 from triolet.kernels.gpu.fp8 import round_rows
 from triolet.kernels.gpu.matmul_tiles import MatmulTile
@@ -144,6 +145,8 @@ def _matmul(
         place = own + scale_places(output, low, OUTPUTS, GROUPS, GROUP, RUN, TILE_K)
         scale = tl.load(scales + place)
         zero = 0 if zeros is None else tl.load(zeros + place)
+    if FORM == "blocks":
+        block_scales = load_block_scales(lines, low, TABLE, TILE_K)
 
     sums = tl.zeros([TILE_N, TILE_M], tl.float32)
     for start in between(low, tl.minimum(low + SHARE, INPUTS), TILE_K):
@@ -152,6 +155,9 @@ def _matmul(
             after = own + scale_places(output, start + TILE_K, OUTPUTS, GROUPS, GROUP, RUN, TILE_K)
             next_scale = tl.load(scales + after)
             next_zero = 0 if zeros is None else tl.load(zeros + after)
+        if FORM == "blocks":
+            coming = tl.minimum(start + TILE_K, (INPUTS - 1) // TILE_K * TILE_K)
+            next_block_scales = load_block_scales(lines, coming, TABLE, TILE_K)
         if x_scales is not None:
             inputs, weight = tl.load(sources + depth), tl.load(lines + depth)
             # Hopper sums FP8 products in too few bits, so each turn's are added in float32.
@@ -166,12 +172,16 @@ def _matmul(
             inputs = tl.load(sources + taken, depth < INPUTS, 0.0)
             if FORM == "float":
                 weight = tl.load(lines + depth, depth < INPUTS, 0.0)
+            elif FORM == "blocks":
+                weight = load_blocks(lines, start, block_scales, TABLE, TILE_K).to(inputs.dtype)
             else:
                 codes = load_codes(lines, start, FORM, TABLE, TILE_K)
                 weight = to_weights(codes, scale, zero, FORM, RUN, GROUPS > 1).to(inputs.dtype)
             sums = tl.dot(weight, tl.trans(inputs), sums, input_precision="ieee")
         if GROUPS > 1:
             scale, zero = next_scale, next_zero
+        if FORM == "blocks":
+            block_scales = next_block_scales
 
     if GROUPS == 1:
         sums *= widen_scales(scale)

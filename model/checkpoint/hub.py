@@ -13,7 +13,8 @@ from triolet.model.checkpoint.download_progress import NoBar, in_bytes, show_pro
 from triolet.model.checkpoint.tensors import SINGLE_FILE, weight_files
 from triolet.model.errors import LoadError, one_line
 
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt"]
+# The hub warns if no file matches, and a repository of GGUF files may have only .gitattributes.
+_SMALL_FILES = [".gitattributes", "*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt"]
 # Of subfolders, only templates are wanted: additional_chat_templates/ has the one for tools.
 _NESTED = ["*/*.json"]
 
@@ -79,17 +80,34 @@ def plan_download(name: str, folder: Path) -> WeightDownload | None:
     files = weight_files(folder)
     if all((folder / file).exists() for file in files):
         return None
-    failure = f"the weights of {name} are not cached, and the hub did not give them"
-    with _explained(name, folder.name, failure):
-        listed = _snapshot(name, folder.name, [*files, SINGLE_FILE], dry_run=True)
-    found = {file.filename: file for file in listed}
+    found = remote_files(name, folder, *files, SINGLE_FILE)
     files = [SINGLE_FILE] if SINGLE_FILE in found else files  # an index beside it is stale
     if absent := [file for file in files if file not in found]:
         raise LoadError(f"{name} has no {absent[0]}; Triolet does not unpickle .bin files")
-    sizes = {file: found[file].file_size or 0 for file in files}
-    missing = sum(size for file, size in sizes.items() if found[file].will_download)
+    return _download_of(name, folder, [found[file] for file in files])
+
+
+def plan_files(name: str, folder: Path, files: list[str]) -> WeightDownload:
+    """Of those that the model has."""
+    folder.mkdir(parents=True, exist_ok=True)  # it may have had no small files
+    return _download_of(name, folder, list(remote_files(name, folder, *files).values()))
+
+
+def remote_files(name: str, folder: Path, *patterns: str) -> dict[str, Any]:
+    """What the hub says of each file that matches, by its name."""
+    failure = f"the weights of {name} are not cached, and the hub did not give them"
+    with _explained(name, folder.name, failure):
+        listed = _snapshot(name, folder.name, list(patterns), dry_run=True)
+    return {file.filename: file for file in listed}
+
+
+def _download_of(name: str, folder: Path, listed: list[Any]) -> WeightDownload:
     return WeightDownload(
-        name=name, folder=folder, files=tuple(files), size=sum(sizes.values()), missing=missing
+        name=name,
+        folder=folder,
+        files=tuple(file.filename for file in listed),
+        size=sum(file.file_size or 0 for file in listed),
+        missing=sum(file.file_size or 0 for file in listed if file.will_download),
     )
 
 

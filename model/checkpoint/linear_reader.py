@@ -7,8 +7,15 @@ import torch
 from torch import Tensor
 
 from triolet.arithmetic import ceil_div
-from triolet.kernels.interface import FP4_TABLE, Quantized
-from triolet.model.checkpoint.tensors import FLOATS, Shape, TensorSource, unknown_tensor
+from triolet.kernels.block_forms import FP4_TABLE
+from triolet.kernels.interface import Quantized
+from triolet.model.checkpoint.tensors import (
+    FLOATS,
+    PackedSource,
+    Shape,
+    TensorSource,
+    unknown_tensor,
+)
 from triolet.model.errors import LoadError
 from triolet.model.quantization.formats import QuantizationFormat
 from triolet.model.quantization.regroup import regroup, suits_fp8_inputs, take_outputs
@@ -82,6 +89,10 @@ class LinearReader:
 
     def _consecutive(self, part: WeightSlice) -> Weight:
         name, shape = f"{part.name}.weight", (part.outputs, part.inputs)
+        if isinstance(self.source, PackedSource) and not self.transposed:
+            packed = self.source.read_packed(name, shape, cut(part.rows), part.columns)
+            if packed is not None:
+                return packed
         if (format := self.format) is not None:
             if self._has(part, "qweight") and format.method in ("awq", "gptq"):
                 return self._awq_or_gptq(part, format)

@@ -1,15 +1,23 @@
-"""Finds a model's folder, on disk or on the hub, and reads what it is."""
+"""Finds a model's files, on disk or on the hub, and reads what it is."""
 
 import logging
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
+from triolet.model.checkpoint import gguf_search
 from triolet.model.checkpoint.config import read_config
+from triolet.model.checkpoint.generation_config import GenerationDefaults, read_defaults
 from triolet.model.checkpoint.hub import download_files, download_small_files, remote_tensor_names
 from triolet.model.checkpoint.pipeline_files import module_folders, read_pipeline
-from triolet.model.checkpoint.tensors import SINGLE_FILE
+from triolet.model.checkpoint.tensors import (
+    SINGLE_FILE,
+    StoredTensors,
+    TensorSource,
+    stored_bytes,
+    weight_files,
+)
 from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.architecture import Architecture
 from triolet.model.networks.choice import choose_implementation
@@ -25,6 +33,9 @@ from triolet.model.networks.vision.families import TOWERS, describe_tower
 from triolet.model.networks.vision.tiling import Tiler, load_tiler
 from triolet.model.options import ModelOptions
 
+if TYPE_CHECKING:
+    from triolet.model.checkpoint.gguf.file import GgufFile
+
 logger = logging.getLogger("triolet.model")
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
@@ -37,27 +48,46 @@ Description = Architecture | ModuleDescription | EncoderDescription
 class Checkpoint:
     """A model that can be run. One from the hub may still lack its weights."""
 
-    folder: Path
+    path: Path  # a folder, or the GGUF file
     architecture: Description
     has_tokenizer: bool  # only a dummy may lack one
     hub_name: str | None = None
     pipeline: Pipeline | None = None  # of a model that gives vectors
     tiler: Tiler | None = None  # of one that reads images
+    gguf: "GgufFile | None" = None
 
     @property
     def is_encoder(self) -> bool:
         return isinstance(self.architecture, EncoderDescription)
+
+    def defaults(self, tokenizer_eos: int | None) -> GenerationDefaults:
+        return self.gguf.defaults() if self.gguf else read_defaults(self.path, tokenizer_eos)
+
+    def tensors(self) -> TensorSource:
+        return self.gguf.tensors() if self.gguf else StoredTensors(self.path)
+
+    def weight_bytes(self) -> int:
+        return self.gguf.tensors().loaded_bytes() if self.gguf else stored_bytes(self.path)
 
 
 def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
     folder = Path(name).expanduser()
     on_hub = not folder.is_dir()
     if on_hub:
-        if folder.exists() or name.startswith((".", "/", "~")):
-            raise LoadError(f"{name} is not a folder")
-        folder = download_small_files(name, options.revision)
+        if folder.exists() or name.startswith((".", "/", "~")) or _is_bare_file(name):
+            return _from_gguf(gguf_search.checked_file(folder), options)
+        name, _, tag = name.partition(":")
+        if not tag:
+            folder = download_small_files(name, options.revision)
+        may_be_gguf = tag or not _is_described(folder, options)
+        if may_be_gguf and (path := gguf_search.on_hub(name, tag, options.revision)):
+            return _from_gguf(path, options)
         if not (folder / "config.json").exists():
-            raise LoadError(f"{name} has no config.json; Triolet needs transformers' layout")
+            raise LoadError(
+                f"{name} has no config.json; Triolet needs transformers' layout or GGUF"
+            )
+    elif not _is_whole(folder, options) and (path := gguf_search.in_folder(folder)):
+        return _from_gguf(path, options)
     config = read_config(folder, lambda: remote_tensor_names(name, folder) if on_hub else None)
     hub_name = name if on_hub else None
     try:
@@ -77,6 +107,34 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
     if tiler is None and options.processor_settings:
         raise LoadError("--mm-processor-kwargs cannot apply: this model reads only text")
     return Checkpoint(folder, architecture, has_tokenizer, hub_name, pipeline, tiler)
+
+
+def _is_bare_file(name: str) -> bool:
+    return name.endswith(".gguf") and ":" not in name and name.count("/") != 1
+
+
+def _is_described(folder: Path, options: ModelOptions) -> bool:
+    """Some repositories of GGUF files have a config.json too, but no tokenizer."""
+    has_tokenizer = any((folder / file).exists() for file in _TOKENIZER_FILES)
+    return (folder / "config.json").exists() and (has_tokenizer or options.load_format == "dummy")
+
+
+def _is_whole(folder: Path, options: ModelOptions) -> bool:
+    has_weights = any((folder / file).exists() for file in weight_files(folder))
+    return _is_described(folder, options) and (has_weights or options.load_format == "dummy")
+
+
+def _from_gguf(path: Path, options: ModelOptions) -> Checkpoint:
+    from triolet.model.checkpoint.gguf.file import read_gguf  # no other start needs the package
+
+    if options.processor_settings:
+        raise LoadError("--mm-processor-kwargs cannot apply to GGUF, of which only text is read")
+    file = read_gguf(path)
+    architecture = choose_implementation(file.translation.config, options)
+    if not file.has_tokenizer and options.load_format != "dummy":
+        raise LoadError(f"{path} has no tokenizer")
+    file.tensors().loaded_bytes(warns=True)
+    return Checkpoint(path, architecture, file.has_tokenizer, gguf=file)
 
 
 def _tiler(folder: Path, config: dict[str, Any], options: ModelOptions) -> Tiler | None:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from tqdm import tqdm
 
-from triolet.kernels.interface import Kernels
+from triolet.kernels.interface import Kernels, Quantized
 from triolet.model.checkpoint.attention_reader import AttentionReader
 from triolet.model.checkpoint.delta_net_reader import read_delta_net
 from triolet.model.checkpoint.linear_reader import (
@@ -26,6 +26,12 @@ from triolet.model.networks.parameters import Layer, Mixer, Parameters
 from triolet.model.networks.shard import Shard
 from triolet.model.networks.step import Matrix
 from triolet.model.options import Quantization
+
+
+def _for_lookup(table: Weight) -> Weight:
+    """The kernels can look a token up in only some quantized forms."""
+    stays = isinstance(table, Quantized) and (table.blocks is not None or table.rounds_inputs)
+    return table if stays else as_floats(table)
 
 
 class ParameterReader:
@@ -105,13 +111,17 @@ class ParameterReader:
         stored = [h for h in self._names.heads if any(n.startswith(f"{h}.") for n in source.unread)]
         if arch.tied_embeddings and stored and not source.shape_of(f"{name}.weight"):
             name = stored.pop(0)  # of two tensors that are one, some tools keep only the head
-        table = as_floats(self._read_table(name, arch.hidden_size))
+        table = _for_lookup(self._read_table(name, arch.hidden_size))
         embedding = self._pack_table(table)
         if arch.tied_embeddings and not stored:
             return embedding, embedding
         head = self._read_table((stored or self._names.heads)[0], arch.hidden_size)
         # transformers, too, unties a stored head that differs from the embedding.
-        is_copy = arch.tied_embeddings and isinstance(head, Tensor) and torch.equal(head, table)
+        is_copy = (
+            arch.tied_embeddings
+            and isinstance(head, Tensor)
+            and torch.equal(head, as_floats(table))
+        )
         return embedding, embedding if is_copy else self._pack_table(head)
 
     def _layer_embeddings(self) -> LayerEmbeddings | None:
@@ -119,7 +129,7 @@ class ParameterReader:
         if not (size := arch.layer_embedding_size):
             return None
         width = len(arch.layers) * size
-        table = as_floats(self._read_table(f"{self._root}embed_tokens_per_layer", width))
+        table = _for_lookup(self._read_table(f"{self._root}embed_tokens_per_layer", width))
         norm = packer.norm("per_layer_projection_norm", size)
         return LayerEmbeddings(
             embedding=Embedding(self._pack_table(table), self._shard.vocabulary, size**0.5),

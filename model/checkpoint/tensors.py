@@ -4,7 +4,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, Protocol, runtime_checkable
 
 import attrs
 import torch
@@ -12,6 +12,7 @@ from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from triolet.arithmetic import ceil_div
+from triolet.kernels.interface import Quantized
 from triolet.model.checkpoint.json_files import read_json, refuse_lfs_pointer
 from triolet.model.errors import LoadError, one_line
 
@@ -54,6 +55,16 @@ class TensorSource(Protocol):
         self, name: str, shape: Shape, part: tuple[slice, ...] = (), dtypes: Types = FLOATS
     ) -> Tensor:
         """A slice of a tensor, or all of it. It may be mapped from the file, so copy what stays."""
+
+
+@runtime_checkable
+class PackedSource(Protocol):
+    """A `TensorSource` that knows for itself how each matrix is quantized."""
+
+    is_quantized: bool
+
+    def read_packed(self, name: str, shape: Shape, rows: slice, columns: range) -> Quantized | None:
+        """None if that part can be read only as floats."""
 
 
 def shard_names(folder: Path) -> list[str]:

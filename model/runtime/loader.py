@@ -16,7 +16,7 @@ from triolet.model.checkpoint.head_reader import HeadReader
 from triolet.model.checkpoint.hub import plan_download
 from triolet.model.checkpoint.locate import Checkpoint
 from triolet.model.checkpoint.parameter_reader import ParameterReader
-from triolet.model.checkpoint.tensors import DummyTensors, StoredTensors, TensorSource, stored_bytes
+from triolet.model.checkpoint.tensors import DummyTensors, PackedSource, TensorSource
 from triolet.model.checkpoint.tower_reader import why_unreadable
 from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.architecture import Architecture
@@ -58,7 +58,7 @@ def fetch_weights(
     """Downloads those that are missing, unless the model would be refused once they had come."""
     if checkpoint.hub_name is None or options.load_format == "dummy":
         return
-    if (download := plan_download(checkpoint.hub_name, checkpoint.folder)) is None:
+    if (download := plan_download(checkpoint.hub_name, checkpoint.path)) is None:
         return
     # No stored type is smaller, so nothing is refused here that would have fitted.
     arch, source = checkpoint.architecture, DummyTensors(torch.bfloat16)
@@ -94,7 +94,7 @@ def open_runner(
             )
             joined(group)
         stack.callback(backend.drop_captures)  # NCCL cannot close while a graph holds a collective
-        size = stored_bytes(checkpoint.folder) if isinstance(source, StoredTensors) else None
+        size = None if options.load_format == "dummy" else checkpoint.weight_bytes()
         loader = _loader(checkpoint, source, options, backend, check_stop, member, size, group)
         try:
             runner = loader.load()
@@ -121,7 +121,7 @@ def _loader(
     size: int | None,
     group: TensorParallelGroup | None = None,
 ) -> "Loader | EncoderLoader":
-    arch, pipeline, folder = checkpoint.architecture, checkpoint.pipeline, checkpoint.folder
+    arch, pipeline, folder = checkpoint.architecture, checkpoint.pipeline, checkpoint.path
     if isinstance(arch, EncoderDescription):
         assert pipeline is not None
         return EncoderLoader(arch, pipeline, folder, source, options, backend, check_stop)
@@ -144,7 +144,7 @@ def _open_source(checkpoint: Checkpoint, options: ModelOptions) -> TensorSource:
     if options.load_format == "dummy":
         named = checkpoint.architecture.config.dtype
         return DummyTensors(named if isinstance(named, torch.dtype) else torch.bfloat16)
-    return StoredTensors(checkpoint.folder)
+    return checkpoint.tensors()
 
 
 @attrs.frozen
@@ -302,9 +302,12 @@ class Loader:
         arch, quantization = self.arch, self.options.quantization
         if arch.format is not None and quantization is not None:
             raise LoadError(f"--quantization cannot apply: the weights are {arch.format.method}")
+        has_blocks = isinstance(self.source, PackedSource) and self.source.is_quantized
+        if has_blocks and quantization is not None:
+            raise LoadError("--quantization cannot apply: the file is quantized already")
         stored = sizing.weight_dtype(self.options) or self.source.dtype
         needed = self.backend.weight_bytes(arch, stored, quantization)
-        if arch.format is not None and self.backend.keeps_packed:
+        if (arch.format is not None or has_blocks) and self.backend.keeps_packed:
             # The estimate gives every layer the widest format, and the files tell better.
             needed = min(needed, self.stored_bytes or needed)
         if isinstance(arch, ModuleDescription):

@@ -183,7 +183,7 @@ async def _read(name: str, settings: EngineOptions) -> ModelFiles:
 @asynccontextmanager
 async def _open(name: str, settings: EngineOptions, files: ModelFiles) -> AsyncIterator[Engine]:
     with join_group(settings.tensor_parallel_size) as member:
-        ranks = Ranks(files.folder, settings, member)
+        ranks = Ranks(files.path, settings, member)
         open_runner = partial(ranks.open_runner, files.open_runner)
         async with open_core(
             name,

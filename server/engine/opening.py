@@ -7,7 +7,7 @@ from pathlib import Path
 
 import attrs
 
-from triolet.model.checkpoint.generation_config import GenerationDefaults, read_defaults
+from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.model.errors import LoadError
 from triolet.model.networks.vision.tiling import Tiler
 from triolet.model.parallel.membership import Membership, from_torchrun
@@ -17,12 +17,12 @@ from triolet.server.common.sampling import Sampling
 from triolet.server.engine.options import EngineOptions
 from triolet.server.text.pooled_texts import TextTokenizer
 from triolet.server.text.prompts import PromptEncoder
-from triolet.server.text.tokenizer_files import load_tokenizer
+from triolet.server.text.tokenizer_files import load_tokenizer, with_template
 
 
 @attrs.frozen
 class ModelFiles:
-    folder: Path
+    path: Path
     open_runner: Callable[..., AbstractContextManager[Runner]]  # loads the weights
     encoder: PromptEncoder
     defaults: GenerationDefaults
@@ -35,18 +35,19 @@ class ModelFiles:
 def read_model(name: str, options: EngineOptions) -> ModelFiles:
     # Here, so that the seconds which torch takes to import are not spent on the event loop.
     from triolet.model.checkpoint.locate import find_checkpoint
-    from triolet.model.checkpoint.tensors import stored_bytes
     from triolet.model.runtime.loader import fetch_weights, open_runner
 
     checkpoint = find_checkpoint(name, options)
-    folder, tokenizer, decodes = checkpoint.folder, None, not checkpoint.is_encoder
-    if checkpoint.has_tokenizer:
-        tokenizer = load_tokenizer(folder, options.chat_template, decodes)
-    defaults = read_defaults(folder, tokenizer.eos_token_id if tokenizer else None)
+    path, tokenizer, decodes = checkpoint.path, None, not checkpoint.is_encoder
+    if checkpoint.has_tokenizer and checkpoint.gguf is not None:
+        tokenizer = with_template(checkpoint.gguf.tokenizer(), options.chat_template)
+    elif checkpoint.has_tokenizer:
+        tokenizer = load_tokenizer(path, options.chat_template, decodes)
+    defaults = checkpoint.defaults(tokenizer.eos_token_id if tokenizer else None)
     try:
         Sampling(**defaults.sampling)
     except RequestError as error:
-        raise LoadError(f"in the generation config of {folder}, {error}") from None
+        raise LoadError(f"in the generation config of {path}, {error}") from None
     encoder = PromptEncoder(tokenizer, options.tool_call_parser, options.reasoning_parser, decodes)
     texts = None
     if (pipeline := checkpoint.pipeline) is None:
@@ -65,8 +66,8 @@ def read_model(name: str, options: EngineOptions) -> ModelFiles:
     fetch_weights(checkpoint, options, member)
     stored = 0
     with suppress(OSError):  # loading will say what is wrong
-        stored = 0 if options.load_format == "dummy" else stored_bytes(folder)
+        stored = 0 if options.load_format == "dummy" else checkpoint.weight_bytes()
     load = partial(open_runner, checkpoint, options)
     return ModelFiles(
-        folder, load, encoder, defaults, texts, checkpoint.is_encoder, stored, checkpoint.tiler
+        path, load, encoder, defaults, texts, checkpoint.is_encoder, stored, checkpoint.tiler
     )

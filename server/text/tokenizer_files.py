@@ -24,14 +24,19 @@ def load_tokenizer(
     folder: Path, chat_template: str | None, decodes: bool = True
 ) -> "PreTrainedTokenizerFast":
     """One that never `decodes` a reply may lose case, accents and spaces, as BERT's does."""
-    from jinja2 import TemplateSyntaxError
-
     try:
         tokenizer = _load_checked(folder, decodes)
     except Exception as error:
         raise LoadError(f"cannot read the tokenizer in {folder}: {one_line(error)}") from error
     if not tokenizer.chat_template and (path := folder / "chat_template.json").exists():
         tokenizer.chat_template = read_json(path).get("chat_template")  # a processor's
+    return with_template(tokenizer, chat_template)
+
+
+def with_template(tokenizer: Any, chat_template: str | None) -> "PreTrainedTokenizerFast":
+    """`chat_template`, if given, takes the place of its own."""
+    from jinja2 import TemplateSyntaxError
+
     if chat_template is not None:
         tokenizer.chat_template = _read_template(chat_template)
         try:

@@ -137,14 +137,14 @@ def test_a_cache_that_lacks_only_files_that_nobody_needs(tiny_model, monkeypatch
         raise huggingface_hub.errors.IncompleteSnapshotError("params.json", str(tiny_model))
 
     monkeypatch.setattr(hub, "snapshot_download", refuse)
-    assert locate.find_checkpoint("some/model", locate.ModelOptions()).folder == tiny_model
+    assert locate.find_checkpoint("some/model", locate.ModelOptions()).path == tiny_model
 
 
 @pytest.mark.real_model
 def test_a_cached_model_is_found_offline(monkeypatch):
     online = locate.find_checkpoint(REAL_MODEL, options := locate.ModelOptions())
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
-    assert locate.find_checkpoint(REAL_MODEL, options).folder == online.folder
+    assert locate.find_checkpoint(REAL_MODEL, options).path == online.path
 
 
 async def test_memory_decides_the_context_unless_one_was_asked_for(tiny_model, monkeypatch, caplog):
@@ -185,7 +185,7 @@ def test_container_limits_count(version, tmp_path, monkeypatch):
 async def test_the_command_ends_with_one_line_and_status_1():
     async with open_child(*TRIOLET, "serve", "./nowhere", "--port", "0") as child:
         assert await child.exit_status() == 1
-        assert child.output == "Error: ./nowhere is not a folder\n"
+        assert child.output == "Error: ./nowhere is not a folder or a GGUF file\n"
 
 
 def test_help_imports_no_torch_and_embedding_no_http_stack(tiny_model):

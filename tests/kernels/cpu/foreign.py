@@ -24,6 +24,7 @@ TARGETS = {
     "neon": ("aarch64-linux-gnu", "neoverse-n1", "neon dotprod"),
 }
 ALL = ["tests/kernels/cpu/test_operations.py", "tests/kernels/test_matmul_forms.py"]
+ALL += ["tests/kernels/test_block_forms.py"]
 DOTS = ("vpdpbusd", "sdot")
 
 

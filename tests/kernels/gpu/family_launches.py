@@ -4,8 +4,8 @@ import attrs
 import torch
 
 from tests.kernels.gpu.launches import FP8, empty, kernels_for, layout_for, run_layer
+from triolet.kernels.block_forms import FP4_TABLE
 from triolet.kernels.interface import (
-    FP4_TABLE,
     Attention,
     ClampedSwiglu,
     DeltaRule,

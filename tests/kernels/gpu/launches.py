@@ -4,6 +4,7 @@ import attrs
 import torch
 
 from tests.support.kernel_cases import TABLE_FORMS, plan_of
+from triolet.kernels.block_forms import BLOCK_FORMS
 from triolet.kernels.gpu.backend import TritonKernels
 from triolet.kernels.gpu.card import Card
 from triolet.kernels.interface import (
@@ -76,6 +77,12 @@ def weight_of(kernels, outputs, inputs, codes=None, group=0, ordered=False):
     """FP8 is as its checkpoints have it: with rounded inputs, on the cards that can."""
     if codes is None:
         return empty(outputs, inputs, dtype=kernels.dtype)
+    if form := BLOCK_FORMS.get(codes):
+        scales = empty(outputs, inputs // form.block, dtype=torch.float16)
+        subs = empty(outputs, inputs // form.group, dtype=torch.int8) if form.has_subs else None
+        codes = empty(outputs, inputs, dtype=torch.uint8)
+        mins = {"mins": scales, "sub_mins": subs} if form.has_mins else {}
+        return Quantized(codes, scales, form.group, blocks=form, sub_scales=subs, **mins)
     if codes in TABLE_FORMS:
         table, group, scale_type = TABLE_FORMS[codes]
         scales = empty(outputs, -(-inputs // group), dtype=scale_type)
@@ -141,6 +148,7 @@ def run_usual(capability, dtype):
     for form in ((torch.int8, 32), (torch.uint8, 128), (FP8, 128)):
         run_matmul(free, hidden, inner, form, [1, 512, 2048])
     run_matmul(free, hidden, inner, ["nvfp4"], [1])
+    run_matmul(free, hidden, inner, ["Q4_K"], [1])
     run_experts(free, 8, 2, ["mxfp4"], [1])
     for form in ((), (torch.uint8, 32, True)):
         run_experts(free, 8, 2, form, [1, 2048])
@@ -161,7 +169,7 @@ def run_wide(capability, dtype):
     forms = [(torch.int8, 32), (torch.int8, inner), (torch.uint8, 128)]
     for form in (*forms, (FP8, 64), (FP8, 128), (FP8, inner)):
         run_matmul(free, hidden, inner, form, [1, 32, 64, 512, 2048])
-    for form in TABLE_FORMS:
+    for form in (*TABLE_FORMS, *BLOCK_FORMS):
         run_matmul(free, hidden, inner, [form], [1, 32, 64, 512, 2048])
     for form in ((), (torch.uint8, 128), (FP8, 128), ["nvfp4"], ["mxfp4"]):
         run_experts(free, 128, 8, form, [1, 512, 1024, 8192])

@@ -1,0 +1,25 @@
+"""What a GGUF file amounts to in transformers' terms."""
+
+from collections.abc import Callable
+from typing import Any
+
+import attrs
+from torch import Tensor
+
+
+@attrs.frozen
+class Origin:
+    """Where one of transformers' tensors comes from. The fields apply in order."""
+
+    name: str  # in the file
+    expert: int | None = None  # an index into its first axis
+    rows: Tensor | None = None  # for each index of the first axis, the stored one that it is
+    # Of the whole tensor, as float32. A matrix that needs this cannot stay packed.
+    convert: Callable[[Tensor], Tensor] | None = None
+    shape: tuple[int, ...] | None = None  # if `convert` changes it
+
+
+@attrs.frozen
+class Translation:
+    config: dict[str, Any]  # as config.json would be
+    origins: dict[str, Origin]  # by transformers' names

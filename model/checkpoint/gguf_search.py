@@ -1,0 +1,75 @@
+"""Finds the GGUF file that a name means, on disk or on the hub."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from triolet.model.checkpoint.hub import download_small_files, plan_files, remote_files
+from triolet.model.checkpoint.json_files import refuse_lfs_pointer
+from triolet.model.errors import LoadError
+
+_SPLIT = re.compile(r"(?P<stem>.*)-\d{5}-of-(?P<count>\d{5})\.gguf")
+_PATTERN = "*.gguf"
+
+
+def split_names(name: str) -> list[str]:
+    """The files of the set that this one belongs to."""
+    if (named := _SPLIT.fullmatch(name)) is None:
+        return [name]
+    numbers = range(1, int(named["count"]) + 1)
+    return [f"{named['stem']}-{number:05}-of-{named['count']}.gguf" for number in numbers] or [name]
+
+
+def checked_file(path: Path) -> Path:
+    """It is known by how it begins, since Ollama's files have no suffix."""
+    try:
+        if path.is_file():  # opening a pipe would wait for ever
+            refuse_lfs_pointer(path)
+            with path.open("rb") as file:
+                if file.read(4) == b"GGUF":
+                    return path
+    except OSError as error:
+        raise LoadError(f"cannot read {path}: {error.strerror}") from error
+    raise LoadError(f"{path} is not a folder or a GGUF file")
+
+
+def in_folder(folder: Path) -> Path | None:
+    names = _models(path.name for path in folder.glob(_PATTERN))
+    if len(names) > 1:
+        raise LoadError(f"{folder} has several models; name one of them: {', '.join(names)}")
+    return checked_file(folder / names[0]) if names else None
+
+
+def on_hub(name: str, tag: str, revision: str | None) -> Path | None:
+    """Downloads the file whose name has `tag`. Without a tag, the only one, if there is any."""
+    folder = download_small_files(name, revision)
+    cached = _models(str(path.relative_to(folder)) for path in folder.rglob(_PATTERN))
+    found = _tagged(cached, tag) if tag else []
+    if len(found) == 1 and all((folder / file).exists() for file in split_names(found[0])):
+        return folder / found[0]
+    try:
+        names = _models(remote_files(name, folder, _PATTERN))
+    except LoadError:
+        if tag:
+            raise
+        names = cached
+    if not names and not tag:
+        return None
+    if len(found := _tagged(names, tag) if tag else names) != 1:
+        listed = ", ".join(found or names) or "none"
+        cause = "several GGUF files" if found else f"no GGUF file for {tag}"
+        raise LoadError(f"{name} has {cause}; write {name}:TYPE, with part of a name: {listed}")
+    if not all((folder / file).exists() for file in split_names(found[0])):
+        plan_files(name, folder, split_names(found[0])).run()
+    return checked_file(folder / found[0])
+
+
+def _models(files: Iterable[str]) -> list[str]:
+    """The first file of each. A vision tower or an importance matrix is no model."""
+    others = re.compile(r"mmproj|(^|[/.])imatrix[^/.]*\.gguf", re.IGNORECASE)
+    return sorted({split_names(file)[0] for file in files if not others.search(file)})
+
+
+def _tagged(names: list[str], tag: str) -> list[str]:
+    whole = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
+    return [name for name in names if whole.search(name)]
