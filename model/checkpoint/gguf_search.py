@@ -43,33 +43,44 @@ def in_folder(folder: Path) -> Path | None:
 def on_hub(name: str, tag: str, revision: str | None) -> Path | None:
     """Downloads the file whose name has `tag`. Without a tag, the only one, if there is any."""
     folder = download_small_files(name, revision)
-    cached = _models(str(path.relative_to(folder)) for path in folder.rglob(_PATTERN))
-    found = _tagged(cached, tag) if tag else []
+    stored = [str(path.relative_to(folder)) for path in folder.rglob(_PATTERN)]
+    found = _tagged(_models(stored), tag) if tag else []
     if len(found) == 1 and all((folder / file).exists() for file in split_names(found[0])):
         return folder / found[0]
     try:
-        names = _models(remote_files(name, folder, _PATTERN))
+        files = list(remote_files(name, folder, _PATTERN))
     except LoadError:
         if tag:
             raise
-        names = cached
+        files = stored
+    names = _models(files)
     if not names and not tag:
         return None
     if len(found := _tagged(names, tag) if tag else names) != 1:
         listed = ", ".join(found or names) or "none"
         cause = "several GGUF files" if found else f"no GGUF file for {tag}"
         raise LoadError(f"{name} has {cause}; write {name}:TYPE, with part of a name: {listed}")
-    if not all((folder / file).exists() for file in split_names(found[0])):
-        plan_files(name, folder, split_names(found[0])).run()
+    parts = split_names(found[0])
+    if absent := set(parts).difference(files):
+        raise LoadError(f"{min(absent)} of {name} is not cached, and the hub does not list it")
+    if not all((folder / file).exists() for file in parts):
+        plan_files(name, folder, parts).run()
     return checked_file(folder / found[0])
 
 
 def _models(files: Iterable[str]) -> list[str]:
-    """The first file of each. A vision tower or an importance matrix is no model."""
-    others = re.compile(r"mmproj|(^|[/.])imatrix[^/.]*\.gguf", re.IGNORECASE)
-    return sorted({split_names(file)[0] for file in files if not others.search(file)})
+    """The first file of each. Vision towers, importance matrices and macOS's `._` are none."""
+    others = re.compile(r"mmproj|(^|/)\._|(^|[/.])imatrix[^/.]*\.gguf", re.IGNORECASE)
+    return sorted({_first_part(file) for file in files if not others.search(file)})
+
+
+def _first_part(name: str) -> str:
+    named = _SPLIT.fullmatch(name)
+    return f"{named['stem']}-00001-of-{named['count']}.gguf" if named else name
 
 
 def _tagged(names: list[str], tag: str) -> list[str]:
+    if tag in names:  # it may also be the end of another name
+        return [tag]
     whole = re.compile(rf"(?<![a-z0-9]){re.escape(tag)}(?![a-z0-9_])", re.IGNORECASE)
     return [name for name in names if whole.search(name)]

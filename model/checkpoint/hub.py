@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face hub: a model's small files first, and later its weights."""
 
+import glob
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -43,7 +44,7 @@ class WeightDownload:
                 self._fetch(counter)
 
     def _fetch(self, bar: type[NoBar]) -> None:
-        _snapshot(self.name, self.folder.name, list(self.files), bar)
+        _snapshot(self.name, self.folder.name, list(map(glob.escape, self.files)), bar)
 
 
 def download_small_files(name: str, revision: str | None) -> Path:
@@ -83,14 +84,18 @@ def plan_download(name: str, folder: Path) -> WeightDownload | None:
     found = remote_files(name, folder, *files, SINGLE_FILE)
     files = [SINGLE_FILE] if SINGLE_FILE in found else files  # an index beside it is stale
     if absent := [file for file in files if file not in found]:
-        raise LoadError(f"{name} has no {absent[0]}; Triolet does not unpickle .bin files")
+        raise LoadError(
+            f"{name} has no {absent[0]}; Triolet does not unpickle .bin files, "
+            f"and reads a GGUF file as {name}:TYPE"
+        )
     return _download_of(name, folder, [found[file] for file in files])
 
 
 def plan_files(name: str, folder: Path, files: list[str]) -> WeightDownload:
     """Of those that the model has."""
     folder.mkdir(parents=True, exist_ok=True)  # it may have had no small files
-    return _download_of(name, folder, list(remote_files(name, folder, *files).values()))
+    found = remote_files(name, folder, *map(glob.escape, files))
+    return _download_of(name, folder, list(found.values()))
 
 
 def remote_files(name: str, folder: Path, *patterns: str) -> dict[str, Any]:

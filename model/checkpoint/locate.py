@@ -120,8 +120,10 @@ def _is_described(folder: Path, options: ModelOptions) -> bool:
 
 
 def _is_whole(folder: Path, options: ModelOptions) -> bool:
-    has_weights = any((folder / file).exists() for file in weight_files(folder))
-    return _is_described(folder, options) and (has_weights or options.load_format == "dummy")
+    return _is_described(folder, options) and (
+        options.load_format == "dummy"
+        or any((folder / file).exists() for file in weight_files(folder))
+    )
 
 
 def _from_gguf(path: Path, options: ModelOptions) -> Checkpoint:

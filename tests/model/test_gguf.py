@@ -1,6 +1,8 @@
 """GGUF files, from their names to their replies."""
 
 import logging
+import re
+import shutil
 import struct
 
 import gguf
@@ -15,6 +17,7 @@ from tests.support.checkpoints import save_tiny
 from tests.support.gguf_files import write_gguf
 from tests.support.hub import NAME, serve_hub
 from tests.support.tokenizer import EOS, VOCAB_SIZE
+from triolet.model.checkpoint import gguf_search
 from triolet.model.checkpoint.gguf.header import read_header
 from triolet.model.checkpoint.locate import find_checkpoint
 from triolet.model.errors import LoadError
@@ -111,6 +114,9 @@ def test_a_split_set_is_one_model(file, tmp_path):
         start = whole.tensors[name].offset
         expected = file.read_bytes()[start : start + ours.size]
         assert ours.path.read_bytes()[ours.offset : ours.offset + ours.size] == expected
+    parts[2].write_bytes(parts[1].read_bytes())
+    with pytest.raises(LoadError, match="which an earlier file has"):
+        read_header(parts[0])
     parts[2].unlink()
     with pytest.raises(LoadError, match=f"cannot read .*{parts[2].name}"):
         read_header(parts[0])
@@ -120,7 +126,15 @@ def patched(at, value):
     return lambda data: data[:at] + struct.pack("<Q", value) + data[at + 8 :]
 
 
+def overlapping(data):
+    """Moves the last tensor to the start of the first."""
+    name = max(re.finditer(rb"[\w.]+\.weight", data), key=re.Match.end)
+    return patched(name.end() + 8 + 8 * data[name.end()], 0)(data)
+
+
 DAMAGE = {
+    "tensors overlap": overlapping,
+    "the same name": lambda data: data.replace(b"blk.0.attn_k.", b"blk.0.attn_v."),
     "its tensors need": lambda data: data[:-100],
     "ends inside its header": lambda data: data[:10],
     "claims 1,152,921,504,606,846,976 tensors": patched(8, 2**60),
@@ -156,3 +170,54 @@ async def test_of_several_files_only_the_named_one_is_downloaded(file, tmp_path,
         assert [name for name in hub.fetched if name.endswith(".gguf")] == ["m.f16.gguf"]
         monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
         assert find_checkpoint(f"{NAME}:F16", ModelOptions()).path.name == "m.f16.gguf"
+
+
+async def test_odd_names_on_the_hub(file, tmp_path, monkeypatch):
+    (served := tmp_path / "served").mkdir()
+    for name in ("[x]-Q8_0.gguf", "m.gguf", "big-m.gguf", "s-Q2_K-00001-of-99999.gguf"):
+        (served / name).write_bytes(file.read_bytes())
+    with serve_hub(served, tmp_path / "cache", monkeypatch) as hub:
+        assert "00002-of-99999.gguf of" in await refusal(f"{NAME}:Q2_K")
+        assert not any(name.endswith(".gguf") for name in hub.fetched)
+        assert gguf_search.on_hub(NAME, "Q8_0", None).name == "[x]-Q8_0.gguf"
+        assert gguf_search.on_hub(NAME, "m.gguf", None).name == "m.gguf"
+
+
+async def test_a_repository_with_a_config_and_only_gguf_says_how_to_name_it(
+    folder, tmp_path, monkeypatch
+):
+    served = shutil.copytree(folder, tmp_path / "served")
+    (served / "model.safetensors").rename(served / "m.gguf")
+    with serve_hub(served, tmp_path / "cache", monkeypatch):
+        assert f"{NAME}:TYPE" in await refusal(NAME)
+
+
+def test_what_macos_leaves_beside_a_file_is_no_model(file, tmp_path):
+    (tmp_path / "._m.gguf").touch()
+    assert gguf_search.in_folder(shutil.copy(file, tmp_path / "m.gguf").parent).name == "m.gguf"
+
+
+def test_a_dummy_needs_no_index(folder, tmp_path):
+    shutil.copy(folder / "config.json", tmp_path)
+    (tmp_path / "model.safetensors.index.json").write_text("{}")
+    assert find_checkpoint(str(tmp_path), ModelOptions(load_format="dummy")).gguf is None
+
+
+@pytest.mark.parametrize("none", [-1, 2**32 - 1])
+def test_a_padding_token_may_be_none(folder, tmp_path, none):
+    metadata = METADATA | {"tokenizer.ggml.padding_token_id": none}
+    path = write_gguf(folder, tmp_path / "m.gguf", metadata=metadata)
+    assert find_checkpoint(str(path), ModelOptions()).gguf.tokenizer().pad_token is None
+
+
+@pytest.mark.parametrize(
+    ("key", "value", "cause"),
+    [
+        ("split.count", [2, 2], "split.count is no integer"),
+        ("general.sampling.temp", "hot", "temperature"),
+        ("general.sampling.top_k", [1], "top_k"),
+    ],
+)
+async def test_a_key_of_the_wrong_type_gives_one_line(folder, tmp_path, key, value, cause):
+    path = write_gguf(folder, tmp_path / "m.gguf", metadata=METADATA | {key: value})
+    assert cause in await refusal(path)

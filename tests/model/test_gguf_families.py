@@ -165,3 +165,9 @@ def test_a_tensor_that_cannot_be_honoured_is_refused_by_name(name, values, llama
 def test_another_architecture_is_refused(llama, load):
     with pytest.raises(LoadError, match="'mamba' is not supported"):
         load(llama, metadata={"general.architecture": "mamba"})
+
+
+def test_too_many_matrices_are_refused(mixtral, load, monkeypatch):
+    monkeypatch.setattr("triolet.model.checkpoint.gguf.families.MOST_ORIGINS", 20)
+    with pytest.raises(LoadError, match="more than 20 matrices"):
+        load(mixtral)

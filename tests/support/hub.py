@@ -5,6 +5,7 @@ import json
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from huggingface_hub import constants
 
@@ -25,7 +26,7 @@ class Hub(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         path, files = self.path.partition("?")[0], sorted(self.server.folder.iterdir())
-        name, write = path.rpartition("/")[2], self.wfile.write
+        name, write = unquote(path.rpartition("/")[2]), self.wfile.write
         if "/resolve/" in path:
             content = (self.server.folder / name).read_bytes()
         elif "/tree/" in path:

@@ -55,6 +55,7 @@ FAMILIES = {
     "qwen3vl": Family(configs.qwen3_vl, names.QWEN3),
     "smollm3": Family(configs.smollm3, names.LLAMA, (split_rotary_pairs,)),
 }
+MOST_ORIGINS = 2**19  # each expert's matrix is one; real models have up to about 100,000
 _IN_LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,5})\.(.+)")
 _TOKEN_KEYS = {"bos_token_id": "bos", "eos_token_id": "eos", "pad_token_id": "padding"}
 
@@ -74,6 +75,8 @@ def translate(header: Header) -> Translation:
     settings.check_all_read()
     origins: dict[str, Origin] = {}
     for name, origin in _origins(family, settings, config["num_hidden_layers"]):
+        if len(origins) == MOST_ORIGINS:
+            raise LoadError(f"the GGUF file has more than {MOST_ORIGINS:,} matrices")
         if name in origins:
             raise LoadError(f"the GGUF file has both {origins[name].name} and {origin.name}")
         for edit in family.edits:

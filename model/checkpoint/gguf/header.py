@@ -52,7 +52,9 @@ class Header:
 def read_header(path: Path) -> Header:
     """Of a file, or of all the files of the split set that it begins."""
     first = _read_one(path)
-    if (count := first.metadata.get("split.count", 0)) in (0, 1):
+    if type(count := first.metadata.get("split.count", 0)) is not int:
+        raise LoadError(f"{path} is damaged: split.count is no integer")
+    if count in (0, 1):
         return first
     paths = [path.with_name(name) for name in split_names(path.name)]
     if len(paths) != count:
@@ -61,7 +63,12 @@ def read_header(path: Path) -> Header:
         first = _read_one(paths[0])
     tensors = dict(first.tensors)
     for other in paths[1:]:
-        tensors |= _read_one(other).tensors
+        own = _read_one(other).tensors
+        if twice := own.keys() & tensors.keys():
+            raise LoadError(f"{other} repeats {min(twice)[:80]!r}, which an earlier file has")
+        tensors |= own
+        if len(tensors) > MOST_ENTRIES:
+            raise LoadError(f"the files of {path} have more than {MOST_ENTRIES:,} tensors")
     return attrs.evolve(first, tensors=tensors)
 
 
@@ -90,6 +97,8 @@ class _Parser:
         tensors, keys = self._count("tensors", MOST_ENTRIES), self._count("keys", MOST_ENTRIES)
         metadata = {self._string(): self._value() for _ in range(keys)}
         entries = {self._string(): self._tensor(path) for _ in range(tensors)}
+        if len(entries) < tensors:
+            raise ValueError("two tensors have the same name")
         alignment = metadata.get("general.alignment", 32)
         if not isinstance(alignment, int) or alignment <= 0:
             raise ValueError("general.alignment is no positive integer")
@@ -97,6 +106,8 @@ class _Parser:
         end = max((start + each.offset + each.size for each in entries.values()), default=0)
         if end > len(self._data):
             raise ValueError(f"its tensors need {end:,} bytes, and it has {len(self._data):,}")
+        if entries and start + sum(each.size for each in entries.values()) > end:
+            raise ValueError("its tensors overlap")
         placed = {name: attrs.evolve(e, offset=start + e.offset) for name, e in entries.items()}
         return Header(path, metadata, placed)
 

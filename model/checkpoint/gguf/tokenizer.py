@@ -130,8 +130,9 @@ def _read_vocabulary(metadata: Mapping[str, Any]) -> _Vocabulary:
     for role, names in _ROLE_KEYS.items():
         for key in (f"{name}_token_id" for name in names):
             if f"tokenizer.ggml.{key}" in metadata:
-                roles[role] = token = _value(metadata, key, int)
-                if not 0 <= token < len(tokens):
+                if 0 <= (token := _value(metadata, key, int)) < len(tokens):
+                    roles[role] = token
+                elif role == "eos":  # of the others, some writers say "none" with -1
                     raise LoadError(f"tokenizer.ggml.{key} is {token}, of {len(tokens)} tokens")
                 break
     return _Vocabulary(tokens, types, ids, roles)
