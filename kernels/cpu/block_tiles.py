@@ -54,7 +54,9 @@ class _Block:
         self._table = form.table and [value + self._zero for value in form.table]
         self._is_signed = not can_rise
         # Steps whose products fit 16 bits, on a processor that sums them in no more.
-        self._safe_steps = (2**15 - 1) // (2 * 127 * max(map(abs, self._table or values)))
+        # It is a power of two, so that it divides a group's.
+        most = (2**15 - 1) // (2 * 127 * max(map(abs, self._table or values)))
+        self._safe_steps = 1 << max(most, 1).bit_length() - 1
 
     def emit_slice(self, index: Any, x: Any) -> None:
         tile, layout, form, b = self._tile, self._layout, self._form, self._tile.builder

@@ -42,7 +42,8 @@ def in_folder(folder: Path) -> Path | None:
 
 def on_hub(name: str, tag: str, revision: str | None) -> Path | None:
     """Downloads the file whose name has `tag`. Without a tag, the only one, if there is any."""
-    folder = download_small_files(name, revision)
+    # The hub warns if no file matches, and this may be the only small one.
+    folder = download_small_files(name, revision, ".gitattributes")
     stored = [str(path.relative_to(folder)) for path in folder.rglob(_PATTERN)]
     found = _tagged(_models(stored), tag) if tag else []
     if len(found) == 1 and all((folder / file).exists() for file in split_names(found[0])):
