@@ -36,7 +36,7 @@ def test_each_guarantee_names_a_test():
 
 
 def test_every_flag_and_field_is_documented():
-    flags = {parameter.opts[0] for parameter in serve.params} - {"models"}
+    flags = {parameter.opts[0] for parameter in serve.params} - {"model"}
     assert flags <= set(re.findall(r"`(--[-\w]+)`", text_of("serving.md")))
     words = set(re.findall(r"`/?([\w/]+)", "".join(map(text_of, API_PAGES))))
     for endpoint in ENDPOINTS.values():

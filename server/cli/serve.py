@@ -44,7 +44,7 @@ LAST_CHANCE = 5.0  # seconds from a second signal to an exit that waits for noth
     help="debug explains admissions and releases; info has a line for each request. Default: info.",
 )
 def serve(model: tuple[str, ...], log_level: str, **flags: Any) -> None:
-    """Serve each MODEL, a folder or a name on the Hugging Face hub, over HTTP.
+    """Serve each MODEL, a folder, a GGUF file or a name on the Hugging Face hub, over HTTP.
 
     Flags that describe one checkpoint go to the first. To give another some of its own, quote them
     with it: "MODEL --quantization int8".
