@@ -9,7 +9,7 @@ from triolet.server.cli.serve import serve
 
 def parsed(*words):
     flags = serve.make_context("serve", list(words)).params
-    return models_from(flags.pop("models"), flags)
+    return models_from(flags.pop("model"), flags)
 
 
 def test_a_checkpoints_flags_go_to_the_first_model_and_the_rest_to_all():
