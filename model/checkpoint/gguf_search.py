@@ -20,7 +20,7 @@ def split_names(name: str) -> list[str]:
     return [f"{named['stem']}-{number:05}-of-{named['count']}.gguf" for number in numbers] or [name]
 
 
-def checked_file(path: Path) -> Path:
+def checked_file(path: Path, name: str | None = None) -> Path:
     """It is known by how it begins, since Ollama's files have no suffix."""
     try:
         if path.is_file():  # opening a pipe would wait for ever
@@ -30,7 +30,7 @@ def checked_file(path: Path) -> Path:
                     return path
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror}") from error
-    raise LoadError(f"{path} is not a folder or a GGUF file")
+    raise LoadError(f"{name or path} is not a folder or a GGUF file")
 
 
 def in_folder(folder: Path) -> Path | None:

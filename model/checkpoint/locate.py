@@ -75,7 +75,7 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
     on_hub = not folder.is_dir()
     if on_hub:
         if folder.exists() or name.startswith((".", "/", "~")) or _is_bare_file(name):
-            return _from_gguf(gguf_search.checked_file(folder), options)
+            return _from_gguf(gguf_search.checked_file(folder, name), options)
         name, _, tag = name.partition(":")
         if not tag:
             folder = download_small_files(name, options.revision)

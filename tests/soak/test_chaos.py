@@ -1,5 +1,6 @@
 """Requests that end in every way, beside clients that behave. `make soak` runs 100,000."""
 
+import gc
 import itertools
 import json
 import os
@@ -34,6 +35,14 @@ RUNS = {
 @pytest.fixture
 def clock():
     return PausableClock()
+
+
+@pytest.fixture(autouse=True)
+def short_collections():
+    """A collection that walked all that earlier tests left could outlast the stall timeout."""
+    gc.freeze()
+    yield
+    gc.unfreeze()
 
 
 class Inspector:

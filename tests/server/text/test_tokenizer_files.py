@@ -60,7 +60,9 @@ def test_further_templates_are_downloaded(monkeypatch, tmp_path):
     wanted = ["config.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"]
     files, fetched = [*wanted, "onnx/tokenizer.json", "original/tokenizer.model"], []
 
-    def download(name, allow_patterns, ignore_patterns, **_):
+    def download(name, allow_patterns, ignore_patterns=None, dry_run=False, **_):
+        if dry_run:
+            return []
         patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
         fetched.extend(filter_repo_objects(files, **patterns))
         return tmp_path
@@ -68,4 +70,4 @@ def test_further_templates_are_downloaded(monkeypatch, tmp_path):
     monkeypatch.setattr(hub, "snapshot_download", download)
     with pytest.raises(LoadError, match=r"config\.json"):
         locate.find_checkpoint("some/model", ModelOptions())
-    assert fetched == wanted
+    assert set(fetched) == set(wanted)

@@ -283,7 +283,8 @@ async def test_an_early_413_reaches_the_client_and_leaks_nothing(stock, make_app
     async with hosted(make_app(), stock=stock) as server:
         before = count_resources()
         statuses = []
-        for _ in range(1 if make_app is Probe else 10):
+        # Stock Hypercorn's fault is a race, which ten tries can miss.
+        for _ in range(1 if make_app is Probe else 50 if stock else 10):
             with trio.move_on_after(server.patience), contextlib.suppress(Aborted):
                 async with open_http1(server.address) as client:
                     call = await client.request("POST", path, b"x" * 8_000_000)
