@@ -11,6 +11,11 @@ from torch.nn.functional import pad
 from triolet.kernels.interface import Quantized
 
 
+def table_words(table: tuple[int, ...]) -> tuple[int, ...]:
+    """As `look_up_nibbles` takes it."""
+    return struct.unpack("<4i", struct.pack("16b", *table))
+
+
 def pack_blocks(
     weight: Quantized, padded: int, device: torch.device
 ) -> tuple[Tensor, tuple[int, ...]]:
@@ -33,7 +38,7 @@ def pack_blocks(
     parts = [*planes, *subs, *(filled(each, form.block) for each in (weight.scales, weight.mins))]
     starts = [sum(part.shape[1] for part in parts[:index]) for index in range(1, len(parts))]
     data, low = torch.cat(parts, dim=1), form.planes[0][1]
-    table = struct.unpack("<4i", struct.pack("16b", *(form.table or [0] * 16)))
+    table = table_words(form.table or (0,) * 16)
     flags = map(int, (form.table is not None, form.has_mins, form.has_bfloat16))
     layout = (*table, *flags, low, form.bits - low, form.zero, form.group, form.block, *starts)
     return pad(data, (0, -data.shape[1] % 16)), layout

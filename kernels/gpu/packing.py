@@ -1,6 +1,5 @@
 """A matrix on the device. Quantized weights stay as codes, four bits two to a byte."""
 
-import struct
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch.nn.functional import pad
 
 from triolet.arithmetic import round_up
 from triolet.kernels.block_forms import FP4_TABLE
-from triolet.kernels.gpu.blocks import pack_blocks
+from triolet.kernels.gpu.blocks import pack_blocks, table_words
 from triolet.kernels.interface import Quantized
 
 WIDEST_TILE = 128  # codes are padded to whole tiles of inputs
@@ -79,7 +78,7 @@ def _pack_one(weight: Tensor | Quantized, device: torch.device, dtype: torch.dty
     if weight.table == FP4_TABLE:
         form = "fp4"
     elif weight.table is not None:
-        form, table = "table", struct.unpack("<4i", struct.pack("16b", *weight.table))
+        form, table = "table", table_words(weight.table)
     scales = weight.scales.view(_SCALES_AS.get(weight.scales.dtype, weight.scales.dtype))
     codes = pad(weight.codes.to(device).view(torch.uint8), (0, padded - inputs))
     is_narrow = weight.codes.dtype == torch.uint8

@@ -1,6 +1,7 @@
 """Finds a model's files, on disk or on the hub, and reads what it is."""
 
 import logging
+from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -99,7 +100,7 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
         logger.warning("This model can generate, but gives no vectors: %s.", error)
         architecture = pipeline = None
     architecture = architecture or choose_implementation(config, options)
-    has_tokenizer = any((folder / file).exists() for file in _TOKENIZER_FILES)
+    has_tokenizer = _has_any(folder, _TOKENIZER_FILES)
     if not has_tokenizer and options.load_format != "dummy":
         raise LoadError(f"{name} has no tokenizer: tokenizer.json is missing")
     is_native = isinstance(architecture, Architecture) and pipeline is None
@@ -109,20 +110,23 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
     return Checkpoint(folder, architecture, has_tokenizer, hub_name, pipeline, tiler)
 
 
+def _has_any(folder: Path, files: Iterable[str]) -> bool:
+    return any((folder / file).exists() for file in files)
+
+
 def _is_bare_file(name: str) -> bool:
     return name.endswith(".gguf") and ":" not in name and name.count("/") != 1
 
 
 def _is_described(folder: Path, options: ModelOptions) -> bool:
     """Some repositories of GGUF files have a config.json too, but no tokenizer."""
-    has_tokenizer = any((folder / file).exists() for file in _TOKENIZER_FILES)
+    has_tokenizer = _has_any(folder, _TOKENIZER_FILES)
     return (folder / "config.json").exists() and (has_tokenizer or options.load_format == "dummy")
 
 
 def _is_whole(folder: Path, options: ModelOptions) -> bool:
     return _is_described(folder, options) and (
-        options.load_format == "dummy"
-        or any((folder / file).exists() for file in weight_files(folder))
+        options.load_format == "dummy" or _has_any(folder, weight_files(folder))
     )
 
 
@@ -135,7 +139,7 @@ def _from_gguf(path: Path, options: ModelOptions) -> Checkpoint:
     architecture = choose_implementation(file.translation.config, options)
     if not file.has_tokenizer and options.load_format != "dummy":
         raise LoadError(f"{path} has no tokenizer")
-    file.tensors().loaded_bytes(warns=True)
+    file.tensors().warn_of_widening()
     return Checkpoint(path, architecture, file.has_tokenizer, gguf=file)
 
 
@@ -143,7 +147,7 @@ def _tiler(folder: Path, config: dict[str, Any], options: ModelOptions) -> Tiler
     if config["model_type"] not in TOWERS or options.language_model_only:
         return None
     try:
-        if not any((folder / file).exists() for file in _PROCESSOR_FILES):
+        if not _has_any(folder, _PROCESSOR_FILES):
             raise LoadError(f"{_PROCESSOR_FILES[0]} is missing")
         return load_tiler(describe_tower(config), folder, options.processor_settings)
     except Exception as error:

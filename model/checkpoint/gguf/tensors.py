@@ -31,24 +31,27 @@ class GgufTensors:
         self.dtype = _FLOATS.get(largest.type, _WIDENED)
         self.is_quantized = any(info.type not in _FLOATS for info in header.tensors.values())
 
-    def loaded_bytes(self, warns: bool = False) -> int:
+    def loaded_bytes(self) -> int:
         """About what the weights will take, those that must be widened included."""
-        converted = {origin.name for origin in self._origins.values() if origin.convert}
-        wide = [
-            info
-            for name, info in self._stored.items()
-            if info.type not in _FLOATS and (info.type not in blocks.READERS or name in converted)
-        ]
-        extra = sum(math.prod(info.shape) * _WIDENED.itemsize - info.size for info in wide)
-        if wide and warns:
+        return sum(info.size for info in self._stored.values()) + _extra_bytes(self._widened())
+
+    def warn_of_widening(self) -> None:
+        if wide := self._widened():
             logger.warning(
                 "%d tensors of type %s are widened to 16 bits, which takes %d MiB more than in "
                 "the file, and slows every step.",
                 len(wide),
                 ", ".join(sorted({info.type.name for info in wide})),
-                extra // 2**20,
+                _extra_bytes(wide) // 2**20,
             )
-        return sum(info.size for info in self._stored.values()) + extra
+
+    def _widened(self) -> list[TensorInfo]:
+        converted = {origin.name for origin in self._origins.values() if origin.convert}
+        return [
+            info
+            for name, info in self._stored.items()
+            if info.type not in _FLOATS and (info.type not in blocks.READERS or name in converted)
+        ]
 
     def shape_of(self, name: str) -> Shape | None:
         if (origin := self._origins.get(name)) is None:
@@ -85,6 +88,10 @@ class GgufTensors:
             whole = _widen(_bytes_of(Origin(origin.name, origin.expert), info, slice(None)), info)
             return (whole if origin.rows is None else whole[origin.rows])[rows]
         return _widen(_bytes_of(origin, info, rows), info)
+
+
+def _extra_bytes(widened: list[TensorInfo]) -> int:
+    return sum(math.prod(info.shape) * _WIDENED.itemsize - info.size for info in widened)
 
 
 def _bytes_of(origin: Origin, info: TensorInfo, rows: slice) -> Tensor:
