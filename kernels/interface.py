@@ -147,6 +147,34 @@ class StateSlots:
     repeats: Tensor
 
 
+LOW_RANK_PANEL = 16
+
+
+@attrs.frozen(kw_only=True)
+class LowRank:
+    """The linear layers that one matrix stacks, to each of which an adapter may add a term."""
+
+    first: int  # of its layers, among `AdapterRows.places`
+    bounds: Tensor  # [layers + 1]: where each layer's outputs begin, and where the last one's end
+    rank: int  # the largest that any adapter has for them
+    widest: int  # of the layers, in outputs
+
+
+@attrs.frozen(kw_only=True)
+class AdapterRows:
+    """The LoRA adapters that are on the device, and the rows of a step that use each.
+
+    An adapter's term for a layer is `x @ down @ up`. Its `[inputs, rank]` and `[rank, outputs]`
+    matrices follow each other, each in panels of 16 columns: `[panels, depth, 16]`, zero-padded.
+    """
+
+    weights: Tensor  # [slots, size]: floats of 16 or 32 bits
+    # [slots, layers, 2]: the rank, a multiple of 16 or else 0; and where in the slot `down` begins
+    places: Tensor
+    starts: Tensor  # [slots + 1]: where each slot's rows begin in `rows`
+    rows: Tensor  # sorted by slot. Those outside the slots' runs have no adapter
+
+
 @attrs.frozen(kw_only=True)
 class BatchLayout:
     """Where a step's rows are. A sequence's rows are adjacent, at consecutive positions.
@@ -173,6 +201,7 @@ class BatchLayout:
     rotary_rows: Tensor | None = None  # [rows]: in the table of angles, in place of the positions
     coordinates: Tensor | None = None  # [rows, 3]: rotary positions in time, height and width
     image_rows: Tensor | None = None  # [rows]: in the pool of encoded rows
+    adapters: AdapterRows | None = None
 
     @property
     def for_rotating(self) -> "BatchLayout":
@@ -336,6 +365,9 @@ class Kernels(Protocol[MatrixT, CacheT]):
 
     def matmul(self, out: Tensor, x: Tensor, matrix: MatrixT) -> None:
         """out = x @ matrix.T + bias. `out` may be float32, or some columns of a wider tensor."""
+
+    def low_rank(self, out: Tensor, x: Tensor, terms: LowRank, adapters: AdapterRows) -> None:
+        """Add each row's adapter's terms to `out`, which is as for `matmul`."""
 
     def activate(self, out: Tensor, x: Tensor, activation: Activation | ClampedSwiglu) -> None:
         """out = f(x); or, if x is twice as wide as out, f(first half) * second half."""

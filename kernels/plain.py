@@ -9,13 +9,17 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from triolet.arithmetic import round_up
 from triolet.kernels import plain_attention, plain_recurrence
 from triolet.kernels.block_forms import BlockForm
 from triolet.kernels.interface import (
+    LOW_RANK_PANEL,
     Activation,
+    AdapterRows,
     Attention,
     ClampedSwiglu,
     History,
+    LowRank,
     Norm,
     Quantized,
     Routing,
@@ -87,6 +91,11 @@ _ACTIVATIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
+def _from_panels(stored: Tensor, depth: int, width: int) -> Tensor:
+    panels = stored[: depth * round_up(width, LOW_RANK_PANEL)].view(-1, depth, LOW_RANK_PANEL)
+    return panels.transpose(0, 1).flatten(1)[:, :width].float()
+
+
 def _choose(scores: Tensor, chosen: int, rule: RoutingRule) -> tuple[Tensor, Tensor]:
     shares, merits = scores.softmax(dim=1), scores
     if rule.scoring == "sigmoid":
@@ -148,6 +157,19 @@ class PlainKernels:
     def matmul(self, out: Tensor, x: Tensor, matrix: PlainMatrix) -> None:
         x = round_to_fp8(x) if matrix.fp8_inputs else x
         out.copy_(functional.linear(x, matrix.weight, matrix.bias))
+
+    def low_rank(self, out: Tensor, x: Tensor, terms: LowRank, adapters: AdapterRows) -> None:
+        for slot, (start, end) in enumerate(pairwise(adapters.starts.tolist())):
+            rows, places = adapters.rows[start:end], adapters.places[slot, terms.first :].tolist()
+            for (begin, stop), (rank, at) in zip(
+                pairwise(terms.bounds.tolist()), places, strict=False
+            ):
+                if rank and len(rows):
+                    down = _from_panels(adapters.weights[slot, at:], x.shape[1], rank)
+                    up = _from_panels(
+                        adapters.weights[slot, at + down.numel() :], rank, stop - begin
+                    )
+                    out[rows, begin:stop] += (x[rows].float() @ down @ up).to(out.dtype)
 
     def activate(self, out: Tensor, x: Tensor, activation: Activation | ClampedSwiglu) -> None:
         gate, up = x[:, : out.shape[1]].float(), x[:, out.shape[1] :].float()

@@ -1,7 +1,10 @@
 """The options that decide how a model is loaded and run. Each is a flag and a keyword."""
 
 import json
-from collections.abc import Mapping
+import os
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any, Literal
 
 import attrs
@@ -19,6 +22,30 @@ Speculation = Literal["off", "ngram"]
 
 def _as_object(given: str | Mapping[str, Any] | None) -> dict[str, Any]:
     return {**(json.loads(given) if isinstance(given, str) else given or {})}
+
+
+def _as_modules(given: Any) -> tuple[tuple[str, str], ...]:
+    """Pairs of a name and a path, from a mapping, from pairs or from NAME=PATH."""
+    try:
+        entries = given.items() if isinstance(given, Mapping) else given or ()
+        entries = [entries] if isinstance(entries, str) else entries
+        pairs = [_split(entry) if isinstance(entry, str) else entry for entry in entries]
+        modules = tuple((name, os.fspath(path)) for name, path in pairs)
+        if not all(isinstance(word, str) and word for module in modules for word in module):
+            raise TypeError
+    except (TypeError, ValueError, KeyError):
+        raise ValueError(f"lora_modules must each be NAME=PATH, not {given!r}") from None
+    for name, count in Counter(name for name, _ in modules).items():
+        if count > 1:
+            raise ValueError(f"lora_modules has two adapters named {name!r}")
+    return modules
+
+
+def _split(entry: str) -> Sequence[str]:
+    """vLLM also takes a JSON object."""
+    if entry.startswith("{"):
+        return itemgetter("name", "path")(json.loads(entry))  # type: ignore[no-any-return]
+    return entry.split("=", 1)
 
 
 @attrs.frozen(kw_only=True)
@@ -73,12 +100,24 @@ class ModelOptions:
         "Default: ngram on a CPU, off on a GPU.",
         one_of(Speculation),
     )
+    lora_modules: tuple[tuple[str, str], ...] = attrs.field(
+        default=(),
+        converter=_as_modules,
+        metadata={"help": "NAME=PATH of a LoRA adapter, in a folder or on the hub. May repeat."},
+    )
+    max_loras: int = option(
+        8, "Most adapters on the device at once; requests for others take turns.", integer(1, 1024)
+    )
     language_model_only: bool = option(False, "Leave out the vision tower, and read no images.")
     mm_processor_kwargs: str | Mapping[str, Any] | None = option(
         None,
         "Settings of the model's image processor, as JSON, such as its size.",
         must_be("a JSON object", lambda _, __, given: _as_object(given)),
     )
+
+    @property
+    def adapter_slots(self) -> int:
+        return min(self.max_loras, len(self.lora_modules))
 
     @property
     def processor_settings(self) -> dict[str, Any]:

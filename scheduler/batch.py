@@ -40,6 +40,13 @@ class Tile(NamedTuple):
         return self.grid[0] * self.grid[1]
 
 
+class Adapter(NamedTuple):
+    """One of the engine's LoRA adapters."""
+
+    number: int
+    digest: bytes  # of its content
+
+
 @attrs.frozen
 class Job:
     """What the scheduler needs to know of a sequence. The choices of one prompt share it."""
@@ -55,6 +62,7 @@ class Job:
     token_types: bytes = b""  # one for each token, unless all are 0
     unpooled: int = 0  # this many of the first tokens are read, but left out of the pooling
     tiles: tuple[Tile, ...] = ()  # in order. The prompt does not end in one
+    adapter: Adapter | None = None  # the same for all the jobs of a request
 
 
 class Span(NamedTuple):
@@ -129,6 +137,9 @@ class Batch:
     # Only for a model that reads images. A batch may have pieces of tiles and no span.
     tile_steps: tuple[TileStep, ...] = attrs.field(default=(), kw_only=True)
     tile_rows: tuple[TileRows | None, ...] = attrs.field(default=(), kw_only=True)
+    # Only for an engine with adapters: each span's slot or else -1, and each slot's adapter.
+    adapter_slots: tuple[int, ...] = attrs.field(default=(), kw_only=True)
+    adapters: tuple[int | None, ...] = attrs.field(default=(), kw_only=True)
     only_pooled: bool = attrs.field(default=False, kw_only=True)  # so no row needs a token drawn
     number: int = attrs.field(default=0, kw_only=True)
     # Sequences that left the queue for the first time.
@@ -201,6 +212,8 @@ class Limits:
     encoder_passes: int = 0  # over a text's tokens; 0 for a decoder
     num_text_slots: int = 0  # for the texts that an encoder takes several steps over
     tower: TowerLimits | None = None
+    num_adapters: int = 0
+    num_adapter_slots: int = 0
 
     @property
     def whole_rows(self) -> int:
@@ -233,3 +246,4 @@ class Statistics:
     image_slots_used: int = 0  # by tiles that are being encoded
     image_blocks_used: int = 0  # by encoded rows that a sequence has yet to read
     encoded_tiles: int = 0
+    adapter_slots_used: int = 0  # by the LoRA adapters of running sequences

@@ -6,6 +6,7 @@ from collections import abc
 import attrs
 
 from triolet.arithmetic import ceil_div
+from triolet.scheduler.adapter_slots import AdapterSlots
 from triolet.scheduler.batch import Batch, Limits
 from triolet.scheduler.block_pool import BlockPool
 from triolet.scheduler.cache_kind import CacheKind
@@ -31,6 +32,7 @@ class CacheManager:
         self.windows = WindowBlocks(limits) if limits.window else None
         self.states = StateSlots(limits) if limits.num_states else None
         self.images = ImageSlots(limits.tower, limits.block_size) if limits.tower else None
+        self.adapters = AdapterSlots(limits.num_adapter_slots, limits.num_adapters)
         self.kinds: list[CacheKind] = [kind for kind in (self.windows, self.states) if kind]
         self.hit_tokens = 0  # of prompts, since the start
         self._size = limits.block_size
@@ -47,6 +49,7 @@ class CacheManager:
         return fits and all(kind.has_room_for(sequence, running) for kind in self.kinds)
 
     def admit(self, sequence: Sequence) -> None:
+        self.adapters.admit(sequence)
         if self.kinds:
             ends = sequence.prompt_length - 1, sequence.prompt_length - REPLY_OPENING
             doublings = range(FIRST_DOUBLING, (sequence.prompt_length // self._size).bit_length())
@@ -62,6 +65,7 @@ class CacheManager:
             kind.release(sequence)
         if self.images:
             self.images.release(sequence)
+        self.adapters.release(sequence)
         self.pool.release(sequence.blocks)
         sequence.blocks = ()
 
@@ -122,6 +126,9 @@ class CacheManager:
             sequences = [running[key] for key in batch.sequence_ids]
             rows = tuple(map(self.images.rows_of, sequences, batch.starts))
             batch = attrs.evolve(batch, tile_rows=rows)
+        if self.adapters.contents:
+            slots = tuple([self.adapters.slot_of(running[key]) for key in batch.sequence_ids])
+            batch = attrs.evolve(batch, adapter_slots=slots, adapters=self.adapters.contents)
         return batch
 
     def mark_computed(self, sequence: Sequence, computed: int) -> None:

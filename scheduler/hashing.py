@@ -5,12 +5,13 @@ from array import array
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 
-from triolet.scheduler.batch import Tile
+from triolet.scheduler.batch import Adapter, Tile
 
 
-def root_digest(cache_salt: str) -> bytes:
+def root_digest(cache_salt: str, adapter: Adapter | None = None) -> bytes:
     # The label keeps a salt from spelling some other chain's link.
-    return hashlib.blake2s(cache_salt.encode(), person=b"salt").digest()
+    key = adapter.digest if adapter else b""
+    return hashlib.blake2s(cache_salt.encode(), key=key, person=b"salt").digest()
 
 
 def block_digests(

@@ -45,7 +45,8 @@ class Scheduler:
         capacity = self.limits.num_blocks * self.limits.block_size
         if not all(0 < len(job.prompt) <= capacity - job.max_tokens for job in jobs):
             raise ValueError(f"a sequence could not finish alone in {capacity} tokens")
-        group = self._turns.new_group(priority)
+        adapter = jobs[0].adapter
+        group = self._turns.new_group(priority, adapter.number if adapter else None)
         size = self.limits.block_size
         sequences = [Sequence(key, job, group, size) for key, job in enumerate(jobs, first_id)]
         for later, earlier in pairwise(reversed(sequences)):
@@ -139,6 +140,7 @@ class Scheduler:
             image_slots_used=images.slots.used if images else 0,
             image_blocks_used=images.pool.used if images else 0,
             encoded_tiles=images.encoded if images else 0,
+            adapter_slots_used=self.cache.adapters.used,
         )
 
     def preempt(self, sequence_id: int) -> None:
@@ -165,8 +167,13 @@ class Scheduler:
 
     def _admit(self) -> tuple[int, ...]:
         """Start sequences in their turn. Returns those that had never run."""
-        started = []
-        while (sequence := self._turns.next_in_line()) is not None:
+        started, adapters, barred = [], self.cache.adapters, frozenset[int]()
+        while (sequence := self._turns.next_in_line(barred)) is not None:
+            if not adapters.has_room_for(sequence):
+                for victim_id in (victims := adapters.victims(sequence)):
+                    self.preempt(victim_id)
+                barred = barred if victims else adapters.barred()
+                continue
             is_new = not sequence.admitted_at
             sequence.tokens = sequence.tokens or list(sequence.job.prompt)
             if not self._has_room_for(sequence):

@@ -15,6 +15,7 @@ class SequenceGroup:
 
     priority: int
     ticket: int  # its place among the waiting groups of that priority
+    adapter: int | None = None
     running: dict[int, "Sequence"] = attrs.Factory(dict)  # oldest admission first
     queue: list[int] = attrs.Factory(list)  # a heap of ids that wait, or did until they left
     waiting: int = 0
@@ -98,12 +99,13 @@ class Sequence:
         return count, None
 
     def digest(self, index: int) -> bytes:
-        """Names full block `index` by the salt, and every token and image up to the block's end."""
+        """Names full block `index` by the salt, the adapter, and every token and image so far."""
         given, own, size = self.job.digests, self._digests, self._block_size
         if index < len(given):
             return given[index]
         if index >= (named := len(given) + len(own)):
-            parent = self.digest(named - 1) if named else root_digest(self.job.cache_salt)
+            job = self.job
+            parent = self.digest(named - 1) if named else root_digest(job.cache_salt, job.adapter)
             tokens = self.tokens[named * size : (index + 1) * size]
-            own += block_digests(parent, tokens, size, self.job.tiles, named * size)
+            own += block_digests(parent, tokens, size, job.tiles, named * size)
         return own[index - len(given)]

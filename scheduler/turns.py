@@ -3,7 +3,7 @@
 import heapq
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 from sortedcontainers import SortedDict
 
@@ -28,8 +28,8 @@ class Turns:
         self._partly_running: dict[SequenceGroup, None] = {}
         self._running_groups: Counter[int] = Counter()  # by priority
 
-    def new_group(self, priority: int) -> SequenceGroup:
-        return SequenceGroup(priority, next(self._tickets))
+    def new_group(self, priority: int, adapter: int | None = None) -> SequenceGroup:
+        return SequenceGroup(priority, next(self._tickets), adapter)
 
     def enqueue(self, sequence: Sequence) -> None:
         self.waiting[sequence.id] = sequence
@@ -60,9 +60,11 @@ class Turns:
         self._file(sequence.group)
         return sequence
 
-    def next_in_line(self) -> Sequence | None:
-        groups = [*itertools.islice(self._queue.values(), 1), *self._partly_running]
-        heads = map(self.head, groups)
+    def next_in_line(self, barred: Container[int] = ()) -> Sequence | None:
+        """Requests for the `barred` adapters are passed over."""
+        queued = (group for group in self._queue.values() if group.adapter not in barred)
+        groups = [*itertools.islice(queued, 1), *self._partly_running]
+        heads = (self.head(group) for group in groups if group.adapter not in barred)
         return min(heads, key=lambda s: (self._rank(s.group, s), s.group.ticket), default=None)
 
     def waiting_groups(self) -> list[SequenceGroup]:

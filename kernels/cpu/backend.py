@@ -14,6 +14,7 @@ from triolet.kernels.cpu.attention import attend
 from triolet.kernels.cpu.delta_rule import delta_rule
 from triolet.kernels.cpu.embedding import embed
 from triolet.kernels.cpu.latent_attention import attend_latents
+from triolet.kernels.cpu.low_rank import low_rank
 from triolet.kernels.cpu.memory import Arena, allocate
 from triolet.kernels.cpu.packing import Panels, pack
 from triolet.kernels.cpu.pool import Operation, Pool, Program
@@ -22,11 +23,13 @@ from triolet.kernels.cpu.recurrence import convolve
 from triolet.kernels.cpu.routing import combine, route
 from triolet.kernels.interface import (
     Activation,
+    AdapterRows,
     Attention,
     BatchLayout,
     ClampedSwiglu,
     DeltaRule,
     History,
+    LowRank,
     Norm,
     Quantized,
     Routing,
@@ -95,6 +98,9 @@ class CpuKernels:
 
     def matmul(self, out: Tensor, x: Tensor, matrix: Panels) -> None:
         self._multiply(out, x, matrix, None)
+
+    def low_rank(self, out: Tensor, x: Tensor, terms: LowRank, adapters: AdapterRows) -> None:
+        self._launch(low_rank(out, x, terms, adapters))
 
     def route(self, out: Routing, scores: Tensor, rule: RoutingRule) -> None:
         self._launch(*route(out, scores, rule))

@@ -169,7 +169,15 @@ def _vector_at(builder: Any, base: Any, index: Any, kind: Any) -> Any:
 
 @primitive
 def load(base: Any, index: Any) -> Any:
-    return floats, lambda b, base, index: b.load(_vector_at(b, base, index, _FLOATS), align=4)
+    """Through a uint16 pointer this loads float16."""
+
+    def emit(builder: Any, address: Any, index: Any) -> Any:
+        if base.dtype != types.uint16:
+            return builder.load(_vector_at(builder, address, index, _FLOATS), align=4)
+        halves = builder.load(_vector_at(builder, address, index, _HALVES), align=2)
+        return builder.fpext(halves, _FLOATS)
+
+    return floats, emit
 
 
 @primitive

@@ -13,6 +13,7 @@ from triolet.kernels.gpu.attention_tiles import default_tiles
 from triolet.kernels.gpu.blocks import look_up_blocks
 from triolet.kernels.gpu.card import Card, card_of
 from triolet.kernels.gpu.convolution import convolve
+from triolet.kernels.gpu.low_rank import low_rank
 from triolet.kernels.gpu.matmul import matmul
 from triolet.kernels.gpu.matmul_tiles import MOST_FUSED_ROWS, default_tile
 from triolet.kernels.gpu.packing import WIDEST_TILE, DeviceMatrix, pack
@@ -21,10 +22,12 @@ from triolet.kernels.gpu.routing import combine, route
 from triolet.kernels.gpu.workspace import Workspace
 from triolet.kernels.interface import (
     Activation,
+    AdapterRows,
     Attention,
     BatchLayout,
     ClampedSwiglu,
     DeltaRule,
+    LowRank,
     Norm,
     Quantized,
     Routing,
@@ -109,6 +112,9 @@ class TritonKernels:
     ) -> None:
         tile = default_tile(self.card, matrix, len(out), x.itemsize, self._deterministic)
         matmul(out, x, matrix, routing, tile, self.workspace)
+
+    def low_rank(self, out: Tensor, x: Tensor, terms: LowRank, adapters: AdapterRows) -> None:
+        low_rank(out, x, terms, adapters, self.workspace, self._deterministic)
 
     def activate(self, out: Tensor, x: Tensor, activation: Activation | ClampedSwiglu) -> None:
         elementwise.activate(out, x, activation)

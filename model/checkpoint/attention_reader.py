@@ -51,11 +51,14 @@ class AttentionReader:
         parts, gates = _qkv_slices(packer, shard, layer)
         weights, biases = packer.read(parts, arch.qkv_bias)
         norms = attention.key_norm, attention.value_norm
-        for weight, bias, norm in zip(weights[1:], biases[1:], norms, strict=False):
-            self._bounds.append(_bound(norm) if norm else _product_bound(weight, bias, input_norm))
+        for part, weight, bias, norm in zip(
+            parts[1:], weights[1:], biases[1:], norms, strict=False
+        ):
+            own = _bound(norm) if norm else _layer_bound(packer, part, weight, bias, input_norm)
+            self._bounds.append(own)
         queries = arch.heads * size, scaled(shard.heads, size)
         return SelfAttention(
-            qkv=packer.pack(weights, biases),
+            qkv=packer.pack(parts, weights, biases),
             attention=attention,
             gate=None if gates is None else packer.project([gates], arch.qkv_bias),
             out=packer.row_parallel(names.attention_out, *queries, arch.attention_out_bias),
@@ -104,9 +107,10 @@ class AttentionReader:
             query_down = down, norm("q_a_layernorm", query_rank)
 
         rows = [*(rank + at for at in order), *range(rank)]
-        kv_down = packer.read([packer.slice("kv_a_proj_with_mqa", len(rows), rows)], arch.qkv_bias)
+        kv_down = packer.slice("kv_a_proj_with_mqa", len(rows), rows)
+        (weight,), (bias,) = packer.read([kv_down], arch.qkv_bias)
         kv_norm = norm("kv_a_layernorm", rank)
-        self._bounds += [_bound(kv_norm), _product_bound(kv_down[0][0], kv_down[1][0], input_norm)]
+        self._bounds += [_bound(kv_norm), _layer_bound(packer, kv_down, weight, bias, input_norm)]
 
         each = plain + latents.value_size
         kv_up = packer.slice("kv_b_proj", arch.heads * each, scaled(heads, each), rank)
@@ -118,7 +122,7 @@ class AttentionReader:
             query_down=query_down,
             plain_queries=queries(units_of(heads, plain, stride=arch.head_size)),
             rotated_queries=queries([h * arch.head_size + plain + i for h in heads for i in order]),
-            kv_down=packer.pack(*kv_down),
+            kv_down=packer.pack([kv_down], [weight], [bias]),
             key_up=((packer.kernels.pack_experts(list(up[:, :plain].mT.contiguous())), rank),),
             value_up=((packer.kernels.pack_experts(list(up[:, plain:])), latents.value_size),),
             attention=Attention(
@@ -159,10 +163,19 @@ def _bound(norm: Norm) -> Tensor:
     return bound
 
 
-def _product_bound(stored: Weight, bias: Tensor | None, norm: Norm) -> Tensor:
-    """Of a linear layer's outputs, if its input comes from that norm."""
+def _layer_bound(
+    packer: Packer, part: WeightSlice, weight: Weight, bias: Tensor | None, norm: Norm
+) -> Tensor:
+    """Of a linear layer's outputs under any adapter, if its input comes from that norm."""
+    factors = packer.adapters.factors(part) if packer.adapters else ()
+    terms = [b.to(norm.weight.device).abs() @ _output_bounds(a, None, norm) for _, a, b in factors]
+    own = _output_bounds(weight, bias, norm).max()
+    return own + torch.stack(terms).max() if terms else own
+
+
+def _output_bounds(stored: Weight, bias: Tensor | None, norm: Norm) -> Tensor:
     weight = as_floats(stored).to(norm.weight.device, torch.float32)
     bounds: Tensor = (weight * norm.weight).norm(dim=1) * weight.shape[1] ** 0.5
     bounds += 0 if norm.bias is None else (weight @ norm.bias).abs()
     bounds += 0 if bias is None else bias.to(bounds.device).abs()
-    return bounds.max()
+    return bounds

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import attrs
 
 from triolet.model.checkpoint import gguf_search
+from triolet.model.checkpoint.adapter_files import AdapterFiles
 from triolet.model.checkpoint.config import read_config
 from triolet.model.checkpoint.generation_config import GenerationDefaults, read_defaults
 from triolet.model.checkpoint.hub import download_files, download_small_files, remote_tensor_names
@@ -55,6 +56,7 @@ class Checkpoint:
     hub_name: str | None = None
     pipeline: Pipeline | None = None  # of a model that gives vectors
     tiler: Tiler | None = None  # of one that reads images
+    adapters: tuple[AdapterFiles, ...] = attrs.field(default=(), kw_only=True)
     gguf: "GgufFile | None" = None
 
     @property

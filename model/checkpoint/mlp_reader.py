@@ -73,8 +73,8 @@ def _mixture(packer: Packer, shard: Shard, experts: Experts) -> MixtureOfExperts
 
 
 def _in_floats(packer: Packer, name: str, outputs: int, has_bias: bool) -> Projection:
-    (weight,), biases = packer.read([packer.slice(name, outputs)], has_bias)
-    return packer.unquantized().pack([as_floats(weight)], biases)
+    (weight,), biases = packer.read(parts := [packer.slice(name, outputs)], has_bias)
+    return packer.unquantized().pack(parts, [as_floats(weight)], biases)
 
 
 def _routing_rule(packer: Packer, experts: Experts) -> RoutingRule:

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from triolet.kernels.interface import Kernels, Norm, Quantized
 from triolet.kernels.plain import dequantize
+from triolet.model.checkpoint.adapter_reader import AdapterReader
 from triolet.model.checkpoint.linear_reader import LinearReader, Weight, WeightSlice
 from triolet.model.networks.architecture import Architecture
-from triolet.model.networks.step import Projection
+from triolet.model.networks.step import Adapted, Matrix, Projection
 from triolet.model.options import Quantization
 from triolet.model.quantization.quantize import quantize
 from triolet.model.quantization.regroup import stack
@@ -41,6 +42,7 @@ class Packer:
     dtype: torch.dtype | None  # None keeps each tensor's own
     quantization: Quantization | None
     prefix: str = ""
+    adapters: AdapterReader | None = None
 
     def under(self, prefix: str) -> "Packer":
         return attrs.evolve(self, prefix=f"{self.prefix}{prefix}.")
@@ -89,7 +91,7 @@ class Packer:
         return self.project([WeightSlice(self.prefix + name, size, inputs, range(size), own)], bias)
 
     def project(self, parts: Sequence[WeightSlice], has_bias: bool = False) -> Projection:
-        return self.pack(*self.read(parts, has_bias))
+        return self.pack(parts, *self.read(parts, has_bias))
 
     def read(
         self, parts: Sequence[WeightSlice], has_bias: bool
@@ -99,13 +101,24 @@ class Packer:
             biases = [None] * len(parts)
         return [self.linears.weight(part) for part in parts], biases
 
-    def pack(self, weights: Sequence[Weight], biases: Sequence[Tensor | None]) -> Projection:
+    def pack(
+        self,
+        parts: Sequence[WeightSlice],
+        weights: Sequence[Weight],
+        biases: Sequence[Tensor | None],
+    ) -> Projection:
         widths = [len(w.codes if isinstance(w, Quantized) else w) for w in weights]
         weights = [self.convert(weight) for weight in weights]
         if (stacked := stack(weights)) is None:
-            return tuple(zip(map(self.kernels.pack, weights, biases), widths, strict=True))
+            matrices = map(self.kernels.pack, weights, biases)
+            return tuple(zip(map(self.adapted, matrices, parts), widths, strict=True))
         given = [bias for bias in biases if bias is not None]
-        return ((self.kernels.pack(stacked, torch.cat(given) if given else None), sum(widths)),)
+        matrix = self.kernels.pack(stacked, torch.cat(given) if given else None)
+        return ((self.adapted(matrix, *parts), sum(widths)),)
+
+    def adapted(self, matrix: Matrix, *parts: WeightSlice) -> Matrix | Adapted:
+        terms = self.adapters and self.adapters.terms(parts)
+        return Adapted(matrix, terms) if terms else matrix
 
     def convert(self, weight: Weight) -> Weight:
         """To the type or the quantization that was asked for."""

@@ -10,6 +10,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 from triolet.kernels.interface import Kernels, Quantized
+from triolet.model.checkpoint.adapter_reader import AdapterReader
 from triolet.model.checkpoint.attention_reader import AttentionReader
 from triolet.model.checkpoint.delta_net_reader import read_delta_net
 from triolet.model.checkpoint.linear_reader import (
@@ -46,6 +47,7 @@ class ParameterReader:
         dtype: torch.dtype | None = None,  # None keeps each tensor's own
         quantization: Quantization | None = None,
         has_fp8: bool = False,  # the kernels can multiply in FP8
+        adapters: AdapterReader | None = None,
     ) -> None:
         self._shard, self._source, self._kernels = shard, source, kernels
         self._arch = arch = shard.arch
@@ -55,7 +57,7 @@ class ParameterReader:
             names.layers, lambda layer: f"{self._root}{layer.format(0)}.{names.attention_norm}"
         )
         linears = LinearReader(source, arch.format, arch.transposed, has_fp8)
-        self._packer = Packer(arch, linears, kernels, dtype, quantization, self._root)
+        self._packer = Packer(arch, linears, kernels, dtype, quantization, self._root, adapters)
         self._attentions = AttentionReader(arch, positions, kernels.device)
 
     def read_all(self, check_stop: Callable[[], None]) -> Parameters:
@@ -63,6 +65,8 @@ class ParameterReader:
         unused = self._names.unused + (f"|{ACTIVATION_SCALES}" if self._arch.format else "")
         if unknown := [name for name in self._source.unread if not re.search(unused, name)]:
             raise unknown_tensor(min(unknown))
+        if self._packer.adapters is not None:
+            self._packer.adapters.check_all_used()
         return parameters
 
     def read(self, indices: Sequence[int], check_stop: Callable[[], None]) -> Parameters:
@@ -90,15 +94,18 @@ class ParameterReader:
             final_norm=self._packer.norm(names.final_norm),
             head=head,
             kv_bound=self._attentions.kv_bound,
+            adapters=self._packer.adapters and self._packer.adapters.pool(),
         )
 
     def _first_found(self, spellings: Sequence[str], norm_of: Callable[[str], str]) -> str:
         found = (each for each in spellings if self._source.shape_of(f"{norm_of(each)}.weight"))
         return next(found, spellings[0])
 
+    def _table_slice(self, name: str, width: int) -> WeightSlice:
+        return WeightSlice(name, self._arch.vocab_size, width, self._shard.vocabulary, range(width))
+
     def _read_table(self, name: str, width: int) -> Weight:
-        part = WeightSlice(name, self._arch.vocab_size, width, self._shard.vocabulary, range(width))
-        return LinearReader(self._source, self._arch.format).weight(part)
+        return LinearReader(self._source, self._arch.format).weight(self._table_slice(name, width))
 
     def _pack_table(self, table: Weight) -> Matrix:
         # Four bits cost far more in a table than in a layer.
@@ -114,7 +121,7 @@ class ParameterReader:
         table = _for_lookup(self._read_table(name, arch.hidden_size))
         embedding = self._pack_table(table)
         if arch.tied_embeddings and not stored:
-            return embedding, embedding
+            return embedding, self._adapted_head(embedding, table)
         head = self._read_table((stored or self._names.heads)[0], arch.hidden_size)
         # transformers, too, unties a stored head that differs from the embedding.
         is_copy = (
@@ -122,7 +129,14 @@ class ParameterReader:
             and isinstance(head, Tensor)
             and torch.equal(head, as_floats(table))
         )
-        return embedding, embedding if is_copy else self._pack_table(head)
+        return embedding, self._adapted_head(embedding if is_copy else self._pack_table(head), head)
+
+    def _adapted_head(self, matrix: Matrix, stored: Weight) -> Matrix:
+        part, adapters = self._table_slice("lm_head", self._arch.hidden_size), self._packer.adapters
+        if adapters is not None and adapters.has_head_copies:
+            tolerance = 0.5 if isinstance(stored, Quantized) else 0.01  # of a row's length
+            adapters.check_head(part, as_floats(stored), tolerance)
+        return self._packer.adapted(matrix, part)
 
     def _layer_embeddings(self) -> LayerEmbeddings | None:
         arch, packer = self._arch, self._packer

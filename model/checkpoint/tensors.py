@@ -126,8 +126,8 @@ def _open(path: Path) -> Iterator[Any]:
 class StoredTensors:
     """The tensors in a folder's safetensors files."""
 
-    def __init__(self, folder: Path) -> None:
-        files = weight_files(folder)
+    def __init__(self, folder: Path, files: list[str] | None = None) -> None:
+        files = files or weight_files(folder)
         if not any((folder / file).exists() for file in (*files, INDEX_FILE)):
             raise LoadError(f"{folder} has no {SINGLE_FILE}; Triolet does not unpickle .bin files")
         self._entries: dict[str, _Entry] = {}
@@ -159,6 +159,17 @@ class StoredTensors:
         with _open(entry.path) as file:
             tensor: Tensor = file.get_slice(name)[part] if part else file.get_tensor(name)
         return tensor
+
+    def read_all(self) -> dict[str, Tensor]:
+        """For many small tensors, where opening the file for each would take most of the time."""
+        tensors: dict[str, Tensor] = {}
+        for name, entry in self._entries.items():
+            if _TYPES.get(entry.dtype) not in FLOATS:
+                raise LoadError(f"{name} is stored as {entry.dtype}, which is not supported")
+        for path in {entry.path for entry in self._entries.values()}:
+            with _open(path) as file:
+                tensors |= {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return tensors
 
 
 class DummyTensors:

@@ -4,6 +4,7 @@ import attrs
 from torch import Tensor
 
 from triolet.kernels.interface import Norm
+from triolet.model.networks.adapter_pool import AdapterPool
 from triolet.model.networks.layers.attention import SelfAttention
 from triolet.model.networks.layers.delta_net import DeltaNet
 from triolet.model.networks.layers.embedding import Embedding, LayerEmbeddings, LayerInput
@@ -40,3 +41,4 @@ class Parameters:
     kv_bound: Tensor  # no key or value can be larger, whatever the input
     images: ImageRows | None = None
     axial_angles: AxialAngles | None = None
+    adapters: AdapterPool | None = None

@@ -8,10 +8,19 @@ import attrs
 import torch
 from torch import Tensor
 
-from triolet.kernels.interface import Kernels, Routing
+from triolet.kernels.interface import AdapterRows, Kernels, LowRank, Routing
 from triolet.model.parallel.collectives import TensorParallelGroup
 
 Matrix = Any  # whatever the back end packed
+
+
+@attrs.frozen
+class Adapted:
+    """In place of a matrix to which some LoRA adapter adds."""
+
+    matrix: Matrix
+    terms: LowRank
+
 
 Projection = tuple[tuple[Matrix, int], ...]
 """Matrices of one input, each with its number of outputs. One, unless their forms differ."""
@@ -30,6 +39,7 @@ class Step:
     buffers: dict[tuple[str, int], Tensor]  # they outlive the step
     max_rows: int
     rows: int
+    adapters: AdapterRows | None = None
     _called: set[str] = attrs.field(factory=set, init=False)
 
     def buffer(
@@ -59,11 +69,18 @@ class Step:
         for matrix, outputs in parts:
             columns = out if len(parts) == 1 else out[:, start : start + outputs]
             if routing is None:
-                self.kernels.matmul(columns, x, matrix)
+                self.matmul(columns, x, matrix)
             else:
                 self.kernels.expert_matmul(columns, x, matrix, routing)
             start += outputs
         return out
+
+    def matmul(self, out: Tensor, x: Tensor, matrix: Matrix | Adapted) -> None:
+        if not isinstance(matrix, Adapted):
+            return self.kernels.matmul(out, x, matrix)
+        assert self.adapters is not None
+        self.kernels.matmul(out, x, matrix.matrix)
+        self.kernels.low_rank(out, x, matrix.terms, self.adapters)
 
     def all_reduce(self, hidden: Tensor) -> None:
         """After a row-parallel layer, each rank has only its term of the sum."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from triolet.kernels.interface import BatchLayout, Kernels
+from triolet.kernels.interface import AdapterRows, BatchLayout, Kernels
 from triolet.model.networks.network import CacheSpec
 from triolet.model.networks.parameters import Parameters
 from triolet.model.networks.shard import Shard
@@ -51,7 +51,8 @@ class Transformer:
 
     def forward(self, tokens: Tensor, layout: BatchLayout, caches: Sequence[Any]) -> None:
         """Add each row to the caches, and keep its last hidden state."""
-        kernels, parameters, step = self.kernels, self.parameters, self._step(len(tokens))
+        kernels, parameters = self.kernels, self.parameters
+        step = self._step(len(tokens), layout.adapters)
         residual = step.buffer("residual", self.arch.hidden_size)  # [rows, hidden]
         hidden = step.buffer("hidden", self.arch.hidden_size)  # [rows, hidden]
         # Each norm also adds the branch before it to the residual.
@@ -96,11 +97,11 @@ class Transformer:
                 kernels.add(residual, residual, hidden, layer.scale)
                 kernels.norm(hidden, residual, next_norm)
 
-    def project(self, rows: Tensor) -> None:
+    def project(self, rows: Tensor, adapters: AdapterRows | None = None) -> None:
         """Fill the first rows of `logits`, from these rows of the latest `forward`."""
         kernels, own, logits = self.kernels, self._shard.vocabulary, self.logits[: len(rows)]
         # [logit rows, hidden] -> [logit rows, vocabulary], of which this rank has some columns
-        kernels.matmul(
+        self._step(len(rows), adapters).matmul(
             logits[:, own.start : own.stop], self.last_states(rows), self.parameters.head
         )
         if self.group is not None:
@@ -118,8 +119,8 @@ class Transformer:
         self.kernels.gather(chosen, self._step(self._max_rows).buffer("hidden", size), rows)
         return chosen
 
-    def _step(self, rows: int) -> Step:
-        return Step(self.kernels, self.group, self._buffers, self._max_rows, rows)
+    def _step(self, rows: int, adapters: AdapterRows | None = None) -> Step:
+        return Step(self.kernels, self.group, self._buffers, self._max_rows, rows, adapters)
 
 
 def _look_up(out: Tensor, table: Tensor, indices: Tensor) -> None:

@@ -14,7 +14,7 @@ from triolet.model.runtime.captures import Call, Captures
 from triolet.model.runtime.interface import Capacity
 from triolet.model.runtime.staging import StepShape, most_words, sections_of, spans_of
 
-_NO_STEP = [0] * len(StepShape._fields)
+_NO_STEP = StepShape(0, 0, 0, False, False)
 
 
 class Executor:
@@ -32,12 +32,15 @@ class Executor:
         self.inputs = torch.zeros(most_words(capacity), dtype=torch.int32, device=device)
         self._caches = caches
         self._captures = Captures(model.kernels, evicts)
+        self._adapters = model.parameters.adapters if isinstance(model, Transformer) else None
 
     def run(self, shape: StepShape) -> None:
         if self.model.group is not None:
             self.model.group.broadcast(self.inputs[: shape.words])
             if shape.has_images:
                 self._share_images(shape.rows)
+        if self._adapters is not None:
+            self._adapters.hold(shape.adapters)
         self._captures.run(shape.replayed, self._forward, shape.rows, shape.decoding)
         if shape.logit_rows:
             self._captures.run(shape.replayed, self._projection, shape.logit_rows)
@@ -45,13 +48,20 @@ class Executor:
     def announce(self, shape: StepShape | None) -> None:
         """On rank 0: tell the other ranks the next step's shape, or that there will be none."""
         assert self.model.group is not None
-        self.model.group.broadcast_integers(shape or _NO_STEP)
+        self.model.group.broadcast_integers(self._as_integers(shape or _NO_STEP))
 
     def listen(self) -> StepShape | None:
         """On the other ranks: wait for what `announce` says."""
         assert self.model.group is not None
-        rows, logit_rows, words, *flags = self.model.group.broadcast_integers(_NO_STEP)
-        return StepShape(rows, logit_rows, words, *map(bool, flags)) if rows else None
+        told = self.model.group.broadcast_integers(self._as_integers(_NO_STEP))
+        rows, logit_rows, words, decoding, replayed, has_images, *slots = told
+        flags = bool(decoding), bool(replayed), bool(has_images)
+        adapters = tuple(None if adapter < 0 else adapter for adapter in slots)
+        return StepShape(rows, logit_rows, words, *flags, adapters) if rows else None
+
+    def _as_integers(self, shape: StepShape) -> list[int]:
+        adapters = shape.adapters or (None,) * self.capacity.limits.num_adapter_slots
+        return [*shape[:-1], *(-1 if adapter is None else adapter for adapter in adapters)]
 
     def _share_images(self, rows: int) -> None:
         """Only rank 0 has the tower. The others get the encoded rows that this step reads."""
@@ -74,6 +84,7 @@ class Executor:
             span_starts=section(at.span_starts, spans_of(self.capacity, rows) + 1),
             decoding=decoding,
             max_length=self.capacity.max_model_len,
+            adapters=self._adapters and self._adapters.rows(self.inputs[at.adapters : at.tokens]),
         )
         if self.capacity.limits.num_states:
             states = StateSlots(
@@ -99,4 +110,9 @@ class Executor:
         return partial(self.model.forward, section(at.tokens, rows), layout, self._caches)
 
     def _projection(self, rows: int) -> Call:
-        return partial(self.model.project, self.inputs[:rows])
+        if self._adapters is None:
+            return partial(self.model.project, self.inputs[:rows])
+        assert isinstance(self.model, Transformer)
+        at = sections_of(self.capacity, rows)
+        adapters = self._adapters.rows(self.inputs[at.logit_adapters : at.adapters])
+        return partial(self.model.project, self.inputs[:rows], adapters)

@@ -12,6 +12,8 @@ import attrs
 import torch
 
 from triolet.kernels.interface import BLOCK_SIZE, Kernels
+from triolet.model.checkpoint.adapter_files import AdapterFiles
+from triolet.model.checkpoint.adapter_reader import AdapterReader, slot_size
 from triolet.model.checkpoint.head_reader import HeadReader
 from triolet.model.checkpoint.hub import plan_download
 from triolet.model.checkpoint.locate import Checkpoint
@@ -126,6 +128,7 @@ def _loader(
         assert pipeline is not None
         return EncoderLoader(arch, pipeline, folder, source, options, backend, check_stop)
     loader = Loader(arch, source, options, backend, member, group, check_stop, size)
+    loader = attrs.evolve(loader, adapters=checkpoint.adapters)
     if (tiler := checkpoint.tiler) is not None:
         assert isinstance(arch, Architecture)
         if (cause := why_unreadable(tiler.arch, source)) is None:
@@ -161,6 +164,7 @@ class Loader:
     stored_bytes: int | None = None  # of the weights' files
     pooling: DecoderPooling | None = None
     vision: TowerLoader | None = None
+    adapters: tuple[AdapterFiles, ...] = ()
 
     @property
     def shard(self) -> Shard:
@@ -280,8 +284,10 @@ class Loader:
         )
         logit_rows = max(sequences, FEWEST_LOGIT_ROWS)
         attention = self.arch.attention_cost
+        limits = Limits(selfcheck.BLOCKS, BLOCK_SIZE, sequences, logit_rows, drafts, attention)
+        count, slots = len(self.adapters), options.adapter_slots
         return Capacity(
-            limits=Limits(selfcheck.BLOCKS, BLOCK_SIZE, sequences, logit_rows, drafts, attention),
+            limits=attrs.evolve(limits, num_adapters=count, num_adapter_slots=slots),
             vocab_size=self.arch.vocab_size,
             max_model_len=sizing.wanted_context(self.arch, options),
             max_num_batched_tokens=rows,
@@ -315,6 +321,9 @@ class Loader:
         needed //= self.member.size
         if self.vision is not None and not self.member.rank:
             needed += self.vision.tiler.arch.layer_parameters * stored.itemsize
+        if sizes := [slot_size(each) * self._adapter_dtype.itemsize for each in self.adapters]:
+            needed += self.options.adapter_slots * max(sizes)
+            needed += 0 if self.backend.is_gpu else sum(sizes)  # the host keeps them all
         sizing.check_weights_fit(needed, available)
         return needed
 
@@ -324,9 +333,18 @@ class Loader:
             self.options.quantization,
             self.backend.has_fp8,
         )
+        slots, adapters = self.options.adapter_slots, None
+        if self.adapters:
+            adapters = AdapterReader(self.adapters, slots, self._adapter_dtype, kernels.device)
         return ParameterReader(
-            self.shard, self.source, kernels, capacity.max_model_len, *conversion
+            self.shard, self.source, kernels, capacity.max_model_len, *conversion, adapters
         )
+
+    @property
+    def _adapter_dtype(self) -> torch.dtype:
+        """A step reads every running adapter, so on a CPU their size decides their cost."""
+        as_is = self.backend.is_gpu or self.backend.is_triton or self.options.dtype == "float32"
+        return self.backend.kernels.dtype if as_is else torch.float16
 
     def _kv_dtype(self, unquantized: torch.dtype) -> torch.dtype:
         return pools.KV_DTYPES.get(self.options.kv_cache_dtype, unquantized)

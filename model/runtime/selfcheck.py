@@ -16,6 +16,7 @@ from triolet.model.errors import LoadError
 from triolet.model.runtime.interface import Capacity, Draws, SamplerSettings, bad_words, logit_bias
 from triolet.model.runtime.runner import ModelRunner
 from triolet.model.runtime.sampler import SamplePlanner
+from triolet.scheduler.adapter_slots import NO_SLOT
 from triolet.scheduler.batch import Batch, Span, StateStep
 
 # Of a row's length. The two back ends round at different points; a fault is off by far more.
@@ -127,10 +128,15 @@ def trial_batches(capacity: Capacity) -> tuple[Batch, Batch]:
             rows -= length
     # The decode step leaves the states that it reads as they are, so that it can be run twice.
     keys = [span.sequence_id for span in decode if limits.num_states]
-    return (
+    batches = (
         Batch.of(prefill, states=tuple(StateStep(-1, key) for key in keys)),
         Batch.of(decode, states=tuple(StateStep(key, len(LENGTHS) + key) for key in keys)),
     )
+    if not (slots := limits.num_adapter_slots):
+        return batches
+    own = (0, NO_SLOT, slots - 1)[: len(decode)]
+    first, second = (attrs.evolve(b, adapter_slots=own, adapters=(*range(slots),)) for b in batches)
+    return first, second
 
 
 def replay_error(replaying: ModelRunner, batch: Batch) -> float:

@@ -14,6 +14,7 @@ from triolet.arithmetic import ceil_div, round_up
 from triolet.kernels.interface import BLOCK_SIZE
 from triolet.model.runtime.image_staging import ImageColumns, write_images
 from triolet.model.runtime.interface import Capacity
+from triolet.scheduler.adapter_slots import NO_SLOT
 from triolet.scheduler.batch import PLACEHOLDER, Batch, StateStep
 
 Replay = Literal["exact", "padded", "off"]
@@ -27,12 +28,16 @@ class StepShape(NamedTuple):
     decoding: bool  # every sequence has one row
     replayed: bool
     has_images: bool = False
+    adapters: tuple[int | None, ...] = ()  # what each slot must hold
 
 
 class Sections(NamedTuple):
     """Where each input starts. It depends on the number of rows alone, as a replay needs."""
 
     logit_rows: int
+    # Empty without adapters. Where each slot's rows start, and then the rows, sorted by slot:
+    logit_adapters: int
+    adapters: int
     tokens: int  # -1 - r stands for the token that the latest sampling chose in its row r
     positions: int
     slots: int
@@ -55,7 +60,12 @@ class Sections(NamedTuple):
 def sections_of(capacity: Capacity, rows: int) -> Sections:
     limits = capacity.limits
     windowed, stateful = (rows if has else 0 for has in (limits.window, limits.num_states))
-    sizes = [limits.max_logit_rows, *[rows] * 4, rows + 1, *[windowed] * 2, *[stateful] * 4]
+    slots = limits.num_adapter_slots
+    sizes = [
+        limits.max_logit_rows,
+        *(slots and slots + 1 + n for n in (limits.max_logit_rows, rows)),
+    ]
+    sizes += [*[rows] * 4, rows + 1, *[windowed] * 2, *[stateful] * 4]
     tower = limits.tower
     sizes += [rows, rows * bool(tower.whole_rows), 3 * rows * tower.has_axes] if tower else [0] * 3
     # Triton compiles again for an address of another alignment.
@@ -167,8 +177,12 @@ class Stager:
                 out[at.coordinates : at.tables][: 3 * rows].reshape(-1, 3),
             )
             has_images = write_images(columns, batch, out[at.positions :][:rows], limits.tower)
-        is_replayed = self._replay != "off"
-        shape = StepShape(rows, logit_count, at.tables + words, decoding, is_replayed, has_images)
+        if count := limits.num_adapter_slots:
+            of_rows = np.array(batch.adapter_slots or [NO_SLOT] * len(keys)).repeat(lengths)
+            _write(out, (at.adapters, _by_slot(of_rows, count)))
+            _write(out, (at.logit_adapters, _by_slot(of_rows[logit_rows], count)))
+        flags = decoding, self._replay != "off", has_images
+        shape = StepShape(rows, logit_count, at.tables + words, *flags, batch.adapters)
         return Staged(shape, positions[logit_rows] + 1, table_starts[logit_rows])
 
     def _padded(self, rows: int, most: int) -> int:
@@ -181,6 +195,12 @@ class Stager:
 def _write(out: NDArray[np.int32], *columns: tuple[int, NDArray[Any]]) -> None:
     for start, values in columns:
         out[start : start + len(values)] = values
+
+
+def _by_slot(slots: NDArray[np.int_], count: int) -> NDArray[np.int_]:
+    """Rows with no adapter sort first, and so come before the first slot's start."""
+    rows = slots.argsort(kind="stable")
+    return np.concatenate([slots[rows].searchsorted(np.arange(count + 1)), rows])
 
 
 def _write_states(

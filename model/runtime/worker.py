@@ -18,7 +18,7 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
     # A signal to the whole job is for the first rank, which needs the others while it drains.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
-    from triolet.model.checkpoint.locate import find_checkpoint
+    from triolet.model.checkpoint.adapted_model import find_model
     from triolet.model.parallel.heartbeat import run_heartbeat
     from triolet.model.parallel.rendezvous import RankLost
     from triolet.model.runtime.loader import fetch_weights, open_runner
@@ -33,7 +33,7 @@ def follow(model: str, options: ModelOptions, member: Membership) -> NoReturn:
             _exit(None if dismissed.wait(1) else error)
 
     try:
-        checkpoint = find_checkpoint(model, options)
+        checkpoint, options = find_model(model, options)
         fetch_weights(checkpoint, options, member)
         heartbeat = threading.Thread(target=watch, name="triolet-heartbeat", daemon=True)
         heartbeat.start()

@@ -160,7 +160,7 @@ class App(QuartTrio):
         for core in cores:
             preload(core)
             if core.encoder.tokenizer is not None:
-                self._tokenizers[core] = tokenizer_info(core.encoder.tokenizer)
+                self._tokenizers[core.base] = tokenizer_info(core.encoder.tokenizer)
 
     async def _guard(self) -> Response | None:
         current = _current_request()
@@ -250,7 +250,7 @@ class App(QuartTrio):
 
     async def _tokenizer_info(self) -> Response:
         core = self.server_state.models.choose(_current_request().args.get("model"), None)
-        if (info := self._tokenizers.get(core)) is None:
+        if (info := self._tokenizers.get(core.base)) is None:
             raise ApiError(404, "This model has no tokenizer.")
         return _Deferred(partial(Responder.send_json, body=json_pieces(info)))
 
@@ -263,6 +263,7 @@ class App(QuartTrio):
             "created": started,
             "owned_by": "triolet",
             "max_model_len": length,
+            "parent": None if core is core.base else core.base.name,
             "tasks": list(core.tasks),
             "type": "model",
             "display_name": name,

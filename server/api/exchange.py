@@ -170,7 +170,7 @@ class Exchange:
         return body
 
     def _log_sequences(self, route: ModelRoute, admission: Admission) -> Metrics:
-        log, metrics = self._log, self._state.metrics.of[route.core]
+        log, metrics = self._log, self._state.metrics.of[route.core.base]
         log.n = route.request.n
         log.sequences = [
             SequenceLog(metrics, log.arrived, lease, job)

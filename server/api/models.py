@@ -14,11 +14,11 @@ class Models:
     def __init__(self, cores: Sequence[EngineCore]) -> None:
         if not cores:
             raise ValueError("a server needs at least one engine")
-        for name, count in Counter(name for core in cores for name in core.names).items():
+        for name, count in Counter(name for core in cores for name in core.variants).items():
             if count > 1:
                 raise ValueError(f"two engines are named {name!r}; give one a served_model_name")
         self.cores = cores
-        self.by_name = {name: core for core in cores for name in core.names}
+        self.by_name = {name: each for core in cores for name, each in core.variants.items()}
 
     def able(self, task: Task | None) -> list[EngineCore]:
         """Those that were made for the task come first. Any model can do None."""

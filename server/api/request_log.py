@@ -81,7 +81,7 @@ class RequestLog:
     def close(self, metrics: ServerMetrics, *, stalled: bool, quiet: bool) -> None:
         cause = self._cause(stalled)
         if self.core is not None:
-            own = metrics.of[self.core]
+            own = metrics.of[self.core.base]
             own.ended[cause] += 1
             own.finished["abort"] += sum([not each.finished for each in self.sequences])
         level = logging.DEBUG if quiet else logging.WARNING if cause == "error" else logging.INFO

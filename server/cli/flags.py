@@ -51,6 +51,10 @@ def _flag(field: "attrs.Attribute[Any]", hint: Any) -> Callable[[Command], Comma
     if typing.get_origin(hint) in (types.UnionType, typing.Union):
         hint = next(member for member in typing.get_args(hint) if member is not types.NoneType)
     name, help = _name(field.name), field.metadata["help"]
+    if typing.get_origin(hint) is tuple:
+        return click.option(
+            name, multiple=True, callback=lambda _, __, given: given or None, help=help
+        )
     if hint is bool:
         default = "on" if field.default else "off"
         names = f"{name}/--no-{name[2:]}"

@@ -1,7 +1,8 @@
 """Several models on one command line: which flags go to which, and their names."""
 
+import re
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
@@ -26,14 +27,17 @@ FIRST_ONLY = (
     "kv_cache_tokens",
     "kv_cache_dtype",
     "mm_processor_kwargs",
+    "lora_modules",
 )
-_NAME_FLAG = "--served-model-name"
+_NAME_FLAG, _ADAPTER_FLAG = "--served-model-name", "--lora-modules"
 
 
 class WithNames(Forgiving):
-    """As in vLLM, all the words after --served-model-name are names, if a model came first."""
+    """As in vLLM, all the words after --served-model-name are names, if a model came first.
+    And one --lora-modules may be followed by several adapters."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        args = list(_with_a_flag_for_each_adapter(args))
         flags = [at for at, word in enumerate(args) if _respelled(word) == _NAME_FLAG]
         more: list[str] = []
         if flags and self._has_a_model(args[: flags[-1]]):
@@ -52,6 +56,14 @@ class WithNames(Forgiving):
             not word.startswith("-") and _respelled(before) not in with_value
             for before, word in pairwise(["", *words])
         )
+
+
+def _with_a_flag_for_each_adapter(words: Sequence[str]) -> Iterator[str]:
+    follows_adapter = False
+    for before, word in pairwise(["", *words]):
+        is_another = follows_adapter and re.match(r"[^-\s][^\s]*=|{", word) is not None
+        yield from (_ADAPTER_FLAG, word) if is_another else (word,)
+        follows_adapter = is_another or _respelled(before) == _ADAPTER_FLAG
 
 
 def _respelled(word: str) -> str:
@@ -78,6 +90,7 @@ def models_from(given: Sequence[str], flags: Mapping[str, Any]) -> list[tuple[st
             model = quoted["model"]
         models.append((model, options_from(EngineOptions, own)))
     names = [name for model, options in models for name in options.names_of(model)]
+    names += [name for _, options in models for name, _ in options.lora_modules]
     if repeated := [name for name in names if names.count(name) > 1]:
         raise click.UsageError(f"two models are named {repeated[0]!r}; give one a {_NAME_FLAG}")
     return models

@@ -17,6 +17,7 @@ SPELLINGS = {
     "--max-batch-size": "--max-num-seqs",
     "--max-prefill-token-num": "--max-num-batched-tokens",
     "--eager-mode": "--enforce-eager",
+    "--adapters": "--lora-modules",
     "--api-keys": "--api-key",
     "--allow-origins": "--allowed-origins",
 }
@@ -64,7 +65,9 @@ _ADVICE = {
     ),
     "is not supported: use --kv-cache-dtype": "--quant-policy",
     "is not needed: each token's keys and values have their own scales": "--calculate-kv-scales",
-    "is not supported: merge the adapter first": "--enable-lora --lora-modules --adapters",
+    "is not needed: --lora-modules is enough, and each adapter has its own rank and type": (
+        "--enable-lora --max-lora-rank --max-cpu-loras --lora-dtype"
+    ),
     "is not supported: use --quantization, or more GPUs": "--cpu-offload-gb",
 }
 ADVICE = {flag: advice for advice, flags in _ADVICE.items() for flag in flags.split()}

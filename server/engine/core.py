@@ -1,5 +1,6 @@
 """The engine as the rest of the server sees it. `Engine` is its public face."""
 
+import copy
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager
 from functools import partial
@@ -11,7 +12,7 @@ import trio
 from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.model.errors import LoadError
 from triolet.model.networks.vision.tiling import Tiler
-from triolet.scheduler.batch import Statistics
+from triolet.scheduler.batch import Adapter, Statistics
 from triolet.server.common.errors import EngineError, OverloadedError, RequestError
 from triolet.server.common.threads import Threads
 from triolet.server.engine.admission import Admission
@@ -54,6 +55,9 @@ class EngineCore:
     ) -> None:
         """`services` is open for as long as the step thread runs."""
         self.name, self.names = names[0], names
+        self.base = self  # the model without an adapter
+        self.variants = dict.fromkeys(names, self)  # it and its adapters, by each of their names
+        self._adapter: Adapter | None = None
         self.tasks = tasks_of(pooler.pipeline if pooler else None, bridge.capacity)
         self._pooler = pooler
         self._bridge = bridge
@@ -68,6 +72,13 @@ class EngineCore:
         self._services = services
         vocab_size = bridge.capacity.vocab_size
         self._grammars = GrammarCompiler(services, encoder.backend, defaults.end_tokens, vocab_size)
+
+    def with_adapter(self, names: Sequence[str], adapter: Adapter) -> "EngineCore":
+        """The same engine under other names, whose requests use that adapter."""
+        variant = copy.copy(self)
+        variant.name, variant.names, variant._adapter = names[0], names, adapter
+        self.variants.update(dict.fromkeys(names, variant))
+        return variant
 
     @property
     def healthy(self) -> bool:
@@ -130,7 +141,7 @@ class EngineCore:
             return self.pooler.build_request(inputs)
         self.require("generate")
         self._bridge.check_size(len(inputs.prompts) * inputs.n)
-        return build_request(inputs, self.encoder, self._defaults, self.capacity)
+        return build_request(inputs, self.encoder, self._defaults, self.capacity, self._adapter)
 
     async def compile(self, request: Request) -> Request:
         """The second half, which adds the grammar."""

@@ -13,7 +13,7 @@ import trio
 
 from triolet.model.runtime.interface import Sharing, Vectors
 from triolet.scheduler.batch import Statistics
-from triolet.server.common.errors import invalid
+from triolet.server.common.errors import RequestError, invalid
 from triolet.server.common.output import Reply, fold
 from triolet.server.common.sampling import Sampling, is_integer
 from triolet.server.engine.admission import Admission, GenerationBlock
@@ -45,28 +45,43 @@ class Engine:
         return self._core.name
 
     @property
+    def model_names(self) -> tuple[str, ...]:
+        """What `model` may be: the model's names, and those of its LoRA adapters."""
+        return tuple(self._core.variants)
+
+    @property
     def max_model_len(self) -> int:
         return self._core.capacity.max_model_len
 
     def generate(
-        self, prompt: Prompt, sampling: Sampling | None = None
+        self, prompt: Prompt, sampling: Sampling | None = None, *, model: str | None = None
     ) -> AbstractAsyncContextManager[Generation]:
         """Stream a reply to text, token ids or chat messages.
+
+        `model` chooses a LoRA adapter by its name.
 
         However the `async with` block is left, the sequence and its KV blocks have been released
         when it is. Entering raises `RequestError`, `OverloadedError` or `EngineError`.
         """
-        core = self._core
 
         async def prepare() -> Admission:
+            core = self._variant(model)
             request = await core.prepare(lambda: Inputs([prompt], sampling or Sampling()))
             return core.admit(request, packed=False)
 
         return GenerationBlock(prepare)
 
-    async def complete(self, prompt: Prompt, sampling: Sampling | None = None) -> Reply:
+    def _variant(self, model: str | None) -> EngineCore:
+        if model is not None and model not in self.model_names:
+            problem = f"is {model!r:.200}; this engine has {', '.join(self.model_names)}"
+            raise RequestError(f"model {problem}.", "model", "model_not_found")
+        return self._core if model is None else self._core.variants[model]
+
+    async def complete(
+        self, prompt: Prompt, sampling: Sampling | None = None, *, model: str | None = None
+    ) -> Reply:
         """The whole reply at once."""
-        async with self.generate(prompt, sampling) as generation:
+        async with self.generate(prompt, sampling, model=model) as generation:
             return fold([chunk async for chunk in generation])
 
     async def embed(
@@ -183,16 +198,18 @@ async def _read(name: str, settings: EngineOptions) -> ModelFiles:
 @asynccontextmanager
 async def _open(name: str, settings: EngineOptions, files: ModelFiles) -> AsyncIterator[Engine]:
     with join_group(settings.tensor_parallel_size) as member:
-        ranks = Ranks(files.path, settings, member)
+        ranks = Ranks(files.path, files.options, member)
         open_runner = partial(ranks.open_runner, files.open_runner)
         async with open_core(
-            name,
+            files.name,
             open_runner,
             files.encoder,
             files.defaults,
-            settings,
+            files.options,
             ranks.run,
             files.texts,
             files.tiler,
         ) as core:
-            yield Engine(core)
+            for names, adapter in files.adapters.items():
+                core.with_adapter(names, adapter)
+            yield Engine(core.variants[settings.names_of(name)[0]])

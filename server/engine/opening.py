@@ -1,8 +1,11 @@
 """Fetches a model and reads all of it but the weights, which the step thread loads."""
 
-from collections.abc import Callable
+import logging
+from collections import Counter
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import attrs
@@ -12,12 +15,15 @@ from triolet.model.errors import LoadError
 from triolet.model.networks.vision.tiling import Tiler
 from triolet.model.parallel.membership import Membership, from_torchrun
 from triolet.model.runtime.interface import Runner
+from triolet.scheduler.batch import Adapter
 from triolet.server.common.errors import RequestError
 from triolet.server.common.sampling import Sampling
 from triolet.server.engine.options import EngineOptions
 from triolet.server.text.pooled_texts import TextTokenizer
 from triolet.server.text.prompts import PromptEncoder
 from triolet.server.text.tokenizer_files import load_tokenizer, with_template
+
+logger = logging.getLogger("triolet.engine")
 
 
 @attrs.frozen
@@ -30,14 +36,24 @@ class ModelFiles:
     is_encoder: bool = False
     weight_bytes: int = 0  # as they are stored
     tiler: Tiler | None = None  # of a model that reads images
+    name: str = attrs.field(kw_only=True)  # of the base, if an adapter was asked for
+    options: EngineOptions = attrs.field(kw_only=True)  # likewise
+    adapters: Mapping[tuple[str, ...], Adapter] = attrs.field(kw_only=True)  # by their names
 
 
 def read_model(name: str, options: EngineOptions) -> ModelFiles:
     # Here, so that the seconds which torch takes to import are not spent on the event loop.
-    from triolet.model.checkpoint.locate import find_checkpoint
+    from triolet.model.checkpoint.adapted_model import find_model
     from triolet.model.runtime.loader import fetch_weights, open_runner
 
-    checkpoint = find_checkpoint(name, options)
+    checkpoint, found = find_model(name, options)
+    names = [(adapter.name,) for adapter in checkpoint.adapters]
+    if found is not options:  # the names that were given are the adapter's
+        names[-1], name = options.names_of(name), checkpoint.adapters[-1].base
+        options = attrs.evolve(found, served_model_name=None)
+    for each, count in Counter(chain(options.names_of(name), *names)).items():
+        if count > 1:
+            raise LoadError(f"an adapter is named {each!r}, as is another model; rename it")
     path, tokenizer, decodes = checkpoint.path, None, not checkpoint.is_encoder
     if checkpoint.has_tokenizer and checkpoint.gguf is not None:
         tokenizer = with_template(checkpoint.gguf.tokenizer(), options.chat_template)
@@ -68,6 +84,20 @@ def read_model(name: str, options: EngineOptions) -> ModelFiles:
     with suppress(OSError):  # loading will say what is wrong
         stored = 0 if options.load_format == "dummy" else checkpoint.weight_bytes()
     load = partial(open_runner, checkpoint, options)
+    for adapter in checkpoint.adapters:
+        _warn_of_own_template(adapter.name, adapter.folder, tokenizer and tokenizer.chat_template)
+    adapters = map(Adapter._make, enumerate(adapter.digest() for adapter in checkpoint.adapters))
     return ModelFiles(
-        path, load, encoder, defaults, texts, checkpoint.is_encoder, stored, checkpoint.tiler
+        *(path, load, encoder, defaults, texts, checkpoint.is_encoder, stored, checkpoint.tiler),
+        name=name,
+        options=options,
+        adapters=dict(zip(names, adapters, strict=True)),
     )
+
+
+def _warn_of_own_template(name: str, folder: Path, served: object) -> None:
+    path = folder / "chat_template.jinja"
+    with suppress(OSError, ValueError):
+        if path.read_text(encoding="utf-8").strip() != str(served).strip():
+            advice = "The adapter %s has a chat template of its own; --chat-template %s uses it."
+            logger.warning(advice, name, path)

@@ -9,7 +9,7 @@ import attrs
 
 from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.model.runtime.interface import Capacity, SamplerSettings, logit_bias
-from triolet.scheduler.batch import Job, Tile
+from triolet.scheduler.batch import Adapter, Job, Tile
 from triolet.scheduler.hashing import block_digests, root_digest
 from triolet.server.common.errors import RequestError, invalid
 from triolet.server.common.sampling import Sampling
@@ -70,7 +70,11 @@ class Request:
 
 
 def build_request(
-    inputs: Inputs, encoder: PromptEncoder, defaults: GenerationDefaults, capacity: Capacity
+    inputs: Inputs,
+    encoder: PromptEncoder,
+    defaults: GenerationDefaults,
+    capacity: Capacity,
+    adapter: Adapter | None = None,
 ) -> Request:
     """All but the grammar. Runs off the event loop."""
     sampling, n, reply_format = inputs.sampling, inputs.n, PLAIN
@@ -100,7 +104,7 @@ def build_request(
             raise invalid(param, f"asks for more than {most} prompt tokens in one request")
         images += encoded.images
         tiles = _tiles(encoded, sampling, encoder, capacity)
-        jobs += [job := _job(encoded, sampling, stop_ids, tiles, capacity)] * n
+        jobs += [job := _job(encoded, sampling, stop_ids, tiles, capacity, adapter)] * n
         own = attrs.evolve(shared, prompt_length=len(job.prompt))
         settings += [attrs.evolve(own, key=_key(sampling.seed, choice)) for choice in range(n)]
     if sampling.logit_bias or sampling.allowed_token_ids:  # the settings hold them in less memory
@@ -158,21 +162,22 @@ def _job(
     stop_ids: frozenset[int],
     tiles: tuple[Tile, ...],
     capacity: Capacity,
+    adapter: Adapter | None,
 ) -> Job:
     prompt, salt = array("i", encoded.tokens), sampling.cache_salt or ""
     room = capacity.max_model_len - len(prompt)
     if room == 0 and sampling.max_tokens != 0:
         raise too_long(capacity.max_model_len, str(len(prompt)), encoded.param)
+    root = root_digest(salt, adapter)
     return Job(
         prompt,
         max_tokens=room if sampling.max_tokens is None else min(room, sampling.max_tokens),
         stop_ids=stop_ids,
         cache_salt=salt,
         score_prompt=sampling.prompt_logprobs is not None,
-        digests=tuple(
-            block_digests(root_digest(salt), encoded.tokens, capacity.limits.block_size, tiles)
-        ),
+        digests=tuple(block_digests(root, encoded.tokens, capacity.limits.block_size, tiles)),
         tiles=tiles,
+        adapter=adapter,
     )
 
 

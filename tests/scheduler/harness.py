@@ -20,6 +20,10 @@ def _encoded(tile, row):
     return 100 * tile.digest[0] + row
 
 
+def root_of(job):
+    return job.cache_salt, job.adapter
+
+
 def expected_reply(job, model=babble):
     reply = []
     while len(reply) < job.max_tokens and not job.stop_ids.intersection(reply):
@@ -78,6 +82,10 @@ class Harness:
         self.rows += rows
         for piece in batch.tile_steps:
             self._encode(piece)
+        if self.scheduler.limits.num_adapters:
+            for key, slot in zip(batch.sequence_ids, batch.adapter_slots, strict=True):
+                wanted = self.jobs[key].adapter
+                assert (None if slot < 0 else batch.adapters[slot]) == (wanted and wanted.number)
         spans = map(self._with_images, batch.spans, batch.tile_rows or [None] * len(batch))
         drawn = {span.sequence_id: self._run(span) for span in spans}
         if self.scheduler.limits.window:
@@ -115,9 +123,9 @@ class Harness:
     def _run(self, span):
         size, job = self.scheduler.limits.block_size, self.jobs[span.sequence_id]
         slots = [(span.blocks[at // size], at % size) for at in range(span.end)]
-        prefix = self._slots[slots[span.start - 1]] if span.start else (job.cache_salt,)
+        prefix = self._slots[slots[span.start - 1]] if span.start else (root_of(job),)
         assert len(prefix) == span.start + 1
-        assert prefix[: len(job.prompt) + 1] == (job.cache_salt, *as_seen(job)[: span.start])
+        assert prefix[: len(job.prompt) + 1] == (root_of(job), *as_seen(job)[: span.start])
         assert all(self._slots[slots[at]] == prefix[: at + 2] for at in range(span.start))
         drawn = []
         for slot, token in zip(slots[span.start :], span.tokens, strict=True):
@@ -132,7 +140,7 @@ class Harness:
         """What its KV pool's slots say that the span's first tokens are."""
         size = self.scheduler.limits.block_size
         if not length:
-            return (self.jobs[span.sequence_id].cache_salt,)
+            return (root_of(self.jobs[span.sequence_id]),)
         return self._slots[span.blocks[(length - 1) // size], (length - 1) % size]
 
     def _run_windows(self, batch):
@@ -189,7 +197,7 @@ class Harness:
             if len(self.endings) == len(self.jobs):
                 now = self.scheduler.statistics()
                 assert now.kv_blocks_used == now.window_blocks_used == now.states_used == 0
-                assert now.image_slots_used == now.image_blocks_used == 0
+                assert now.image_slots_used == now.image_blocks_used == now.adapter_slots_used == 0
                 return
             assert self.step(budget), "there is work, and yet nothing was scheduled"
         raise AssertionError("it does not finish")
@@ -209,6 +217,10 @@ class Harness:
             assert {*claims, *images._line} <= scheduler.running.keys()
             _check_pool(images.pool, [each.blocks for each in claims.values()])
             _check_pool(images.slots, [{each.slot} - {None} for each in claims.values()])
+        adapted = [each for each in running if each.job.adapter]
+        holders = scheduler.cache.adapters.holders
+        assert sorted(key for own in holders for key in own) == sorted(each.id for each in adapted)
+        assert scheduler.cache.adapters.used == len({each.job.adapter for each in adapted})
         assert not any(each.blocks for each in scheduler.waiting.values())
         assert len(scheduler.running) <= scheduler.limits.max_num_seqs
         live = sorted([*scheduler.running, *scheduler.waiting])

@@ -8,12 +8,13 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition,
 
 from tests.scheduler.harness import Harness, expected_reply
 from tests.support.fake import babble
-from triolet.scheduler.batch import Tile, TowerLimits
+from triolet.scheduler.batch import Adapter, Tile, TowerLimits
 from triolet.scheduler.window_blocks import fewest_window_blocks
 
 POOL_TOKENS = 32
 STEMS = [[], [0, 1, 2, 0], [0, 1, 2, 0, 1, 2, 0, 1], [0, 1, 2, 0, 2, 2, 2, 2, 1, 1, 1, 1]]
 TOWER = TowerLimits(passes=4, group=2, slots=1, blocks=2, cost=1, attention_cost=0.1)
+ADAPTERS = [Adapter(number, bytes([number])) for number in range(3)]
 WHOLE_TOWER = evolve(TOWER, whole_rows=6)
 
 
@@ -32,13 +33,25 @@ class Machine(RuleBasedStateMachine):
         spare_window_blocks=st.sampled_from([0, 2, 9]),
         states=st.sampled_from([0, 0, 0, 2, 5, 12]),
         tower=st.sampled_from([None, None, TOWER, evolve(TOWER, slots=2, blocks=5), WHOLE_TOWER]),
+        adapter_slots=st.integers(1, 2),
     )
-    def start(self, sequences, draft_rows, attention, window, spare_window_blocks, states, tower):
+    def start(
+        self,
+        sequences,
+        draft_rows,
+        attention,
+        window,
+        spare_window_blocks,
+        states,
+        tower,
+        adapter_slots,
+    ):
         sizes = POOL_TOKENS // 4, 4, sequences, 5, 0 if states else draft_rows
         self.spare_rows = tower.whole_rows if tower else 0
         blocks = fewest_window_blocks(window + self.spare_rows, 4) + spare_window_blocks
         blocks *= bool(window)
         kinds = {"window": window, "num_window_blocks": blocks, "num_states": states}
+        kinds |= {"num_adapters": len(ADAPTERS), "num_adapter_slots": adapter_slots}
         self.harness = Harness(*sizes, mostly_cyclic, attention, tower=tower, **kinds)
 
     @rule(
@@ -53,6 +66,7 @@ class Machine(RuleBasedStateMachine):
                 "stop_ids": st.just(frozenset({3})),
                 "priority": st.integers(-1, 1),
                 "cache_salt": st.just("salt"),
+                "adapter": st.sampled_from(ADAPTERS),
                 "score_prompt": st.booleans(),
             },
         ),

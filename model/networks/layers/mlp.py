@@ -48,7 +48,7 @@ class MixtureOfExperts:
         """Replace `hidden` with this rank's term."""
         kernels, routing = step.kernels, step.routing("chosen", self.count, self.chosen)
         scores = step.buffer("scores", self.count, torch.float32)
-        kernels.matmul(scores, router_input, self.router)  # [rows, experts]
+        step.matmul(scores, router_input, self.router)  # [rows, experts]
         kernels.route(routing, scores, self.rule)
         outputs = self.experts.apply(step, "outputs", hidden, routing)  # [rows * chosen, hidden]
         if self.shared is None:

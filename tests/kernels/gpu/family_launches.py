@@ -6,9 +6,11 @@ import torch
 from tests.kernels.gpu.launches import FP8, empty, kernels_for, layout_for, run_layer
 from triolet.kernels.block_forms import FP4_TABLE
 from triolet.kernels.interface import (
+    AdapterRows,
     Attention,
     ClampedSwiglu,
     DeltaRule,
+    LowRank,
     Norm,
     Quantized,
     Routing,
@@ -109,11 +111,21 @@ def run_encoder(kernels, attention, rows=ROWS):
         kernels.pool(x[:256], x, empty(rows), layout.span_starts, largest)
 
 
+def run_low_rank(kernels, rows, inputs=4096, widths=(4096, 1024, 1024), rank=32):
+    x, out = (empty(rows, width, dtype=kernels.dtype) for width in (inputs, sum(widths)))
+    places, indices = empty(8, 224, 2, dtype=torch.int32), empty(rows, dtype=torch.int32)
+    weights = empty(8, 2**20, dtype=kernels.dtype)
+    adapters = AdapterRows(weights=weights, places=places, starts=indices, rows=indices)
+    terms = LowRank(first=7, bounds=indices[: len(widths) + 1], rank=rank, widest=max(widths))
+    kernels.low_rank(out, x, terms, adapters)
+
+
 def run_sample(capability, dtype):
     """Every such kernel once: the deepest attention, over codes."""
     kernels = kernels_for(capability, dtype)
     run_elementwise(kernels)
     run_router(kernels, *ROUTERS[0])
+    run_low_rank(kernels, 16)
     run_delta_net(kernels, layout_for(ROWS))
     run_tables(kernels, "mxfp4", [1], experts=32)
     run_encoder(kernels, ENCODERS["ModernBERT"])
@@ -139,3 +151,4 @@ def run_all(capability, dtype):
     for heads in (16, 48):
         run_delta_net(free, layout, heads=heads)
     run_delta_net(fixed, layout)
+    run_low_rank(free, ROWS, 14336, (4096,), 256)

@@ -15,7 +15,7 @@ KERNELS = {
     *("_soft_cap", "_store_tokens", "_sample"),
 }
 FAMILY_KERNELS = {
-    "_pool_rows",
+    *("_pool_rows", "_down_to_rank", "_up_from_rank"),
     *("_gate", "_add", "_store_latents", "_attend", "_matmul", "_choose"),
     *("_convolve_row", "_convolve_rows", "delta_rows", "prepare_chunks", "scan_chunks"),
 }
