@@ -127,10 +127,14 @@ async def open_reply(
         yield reply
 
 
+async def model_cards(base_url: str, api_key: str | None) -> list[dict[str, Any]]:
+    async with open_reply(f"{base_url}/v1/models", api_key) as reply:
+        return list(json.loads(await reply.read())["data"])
+
+
 async def first_model(base_url: str, api_key: str | None, task: str = "generate") -> str:
     """The first that can do the task, if the server says which can."""
-    async with open_reply(f"{base_url}/v1/models", api_key) as reply:
-        cards = json.loads(await reply.read())["data"]
-        able = [card for card in cards if task in card.get("tasks", ())]
-        made_for_it = [card for card in able if card["tasks"][0] == task]
-        return str((made_for_it or able or cards)[0]["id"])
+    cards = await model_cards(base_url, api_key)
+    able = [card for card in cards if task in card.get("tasks", ())]
+    made_for_it = [card for card in able if card["tasks"][0] == task]
+    return str((made_for_it or able or cards)[0]["id"])

@@ -10,7 +10,7 @@ from tqdm import tqdm
 from triolet.server.bench.results import Result, summarise
 from triolet.server.bench.rounds import BenchedServer, Round
 from triolet.server.bench.workloads import WARM_UPS, Workload, draw_calls
-from triolet.server.client import first_model
+from triolet.server.client import ClientError, first_model, model_cards
 
 
 @attrs.frozen(kw_only=True)
@@ -30,7 +30,8 @@ class Comparison:
         for name, task in product(self.urls, dict.fromkeys(each.task for each in self.workloads)):
             url = self.urls[name].rstrip("/").removesuffix("/v1")
             model = self.model or await first_model(url, self.api_key, task)
-            targets[name, task] = target = BenchedServer(url, model, self.api_key)
+            adapters = await self._adapters(url)
+            targets[name, task] = target = BenchedServer(url, model, self.api_key, adapters)
             await target.run(draw_calls(WARM_UPS[task], generator, self.vocab_size, 0), clients=2)
         # The servers alternate, so that a machine whose speed drifts favours none of them.
         turns = list(product(self.workloads, range(self.rounds), self.urls))
@@ -40,3 +41,11 @@ class Comparison:
                 one = await targets[name, workload.task].run(calls, workload.clients)
                 measured.setdefault((workload, name), []).append(one)
         return [summarise(name, workload, rounds) for (workload, name), rounds in measured.items()]
+
+    async def _adapters(self, url: str) -> list[str]:
+        if not (needed := max(workload.adapters for workload in self.workloads)):
+            return []
+        names = [card["id"] for card in await model_cards(url, self.api_key) if card.get("parent")]
+        if len(names) < needed:
+            raise ClientError(f"{url} lists {len(names)} adapters, and a workload needs {needed}")
+        return names

@@ -28,6 +28,7 @@ class BenchedServer:
     url: str
     model: str
     api_key: str | None
+    adapters: Sequence[str] = ()
 
     async def run(self, calls: Sequence[Call], clients: int) -> Round:
         pending, timings = iter(calls), list[Timing]()
@@ -52,7 +53,7 @@ class BenchedServer:
 
     async def _complete(self, call: Call) -> Timing:
         body = {
-            "model": self.model,
+            "model": self.model if call.adapter is None else self.adapters[call.adapter],
             "prompt": call.prompt,
             "max_tokens": call.output,
             "temperature": 0,

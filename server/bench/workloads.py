@@ -26,6 +26,7 @@ class Workload:
     input: int = 32  # prompt tokens of each request's own
     output: int = 128
     texts: int = 0  # to embed in each request, in place of a prompt; `input` is their most words
+    adapters: int = 0  # of the server's LoRA adapters, among which the requests take turns
 
     @property
     def task(self) -> str:
@@ -43,6 +44,7 @@ class Call:
     output: int
     abort_after: int | None  # this many events; None reads to the end
     texts: tuple[str, ...] = ()
+    adapter: int | None = None
 
 
 STANDARD = (
@@ -61,7 +63,8 @@ WARM_UPS = {
     "embed": Workload("warm-up", clients=2, requests=8, input=16, texts=4),
 }
 
-_LEAST = {"clients": 1, "requests": 1, "shared": 0, "input": 1, "output": 1, "texts": 0}
+_LEAST = {"clients": 1, "requests": 1, "shared": 0, "input": 1, "output": 1}
+_LEAST |= {"texts": 0, "adapters": 0}
 
 
 def parse_workload(text: str) -> Workload:
@@ -99,6 +102,7 @@ def draw_calls(
             prefix + generator.choices(ids, k=workload.input),
             workload.output,
             generator.randrange(ceil_div(workload.output, 2)) if index in aborted else None,
+            adapter=index % workload.adapters if workload.adapters else None,
         )
         for index in range(workload.requests)
     ]

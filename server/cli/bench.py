@@ -29,7 +29,7 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     type=parse_workload,
     metavar="WORKLOAD",
     help="single, batch, prefill, agents, embed, embed-batch, embed-query, or "
-    "clients=N,requests=N,shared=N,input=N,output=N,texts=N. May be repeated. "
+    "clients=N,requests=N,shared=N,input=N,output=N,texts=N,adapters=N. May be repeated. "
     "Default: the first four.",
 )
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Rounds of each. Default: 3.")

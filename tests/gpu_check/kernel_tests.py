@@ -20,9 +20,9 @@ def attention_variants(rehearsal):
 
 
 def operations(rehearsal):
-    """Gates, routing rules, recurrences, four-bit tables, and splitting keys and inputs."""
+    """Gates, routing rules, recurrences, packed weights, adapters, and splitting work."""
     files = ["gpu/test_operations.py", "gpu/test_large_card.py", "test_matmul_forms.py"]
-    files.append("test_encoder_kernels.py")
+    files += ["test_encoder_kernels.py", "test_block_forms.py", "test_low_rank.py"]
     chosen = "(triton or split) and not test_attention"
     return _pytest(files, "overfill or distinct_experts" if rehearsal else chosen, rehearsal)
 

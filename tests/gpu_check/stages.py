@@ -28,6 +28,7 @@ STAGES = {
         part("founding", 100, CLIENTS, gib=8),
         part("long_model", 100, ORACLE, gib=12, target="whole_models:long"),
         part("long_attention", 60, KERNELS, gib=14),
+        part("adapters", 60, ORACLE, gib=2),
         part("no_sync", 100, ORACLE, gib=2),
         part("nccl", 40, KERNELS, gib=3),
         part("founding_sdk", 80, (*CLIENTS, "openai"), gib=8, target="founding:with_the_sdk"),

@@ -49,7 +49,8 @@ def test_one_request_with_many_prompts_gives_up_its_slot_between_them():
     waiter = harness.add(PROMPT, 1, adapter=B)
     while waiter not in harness.endings:
         harness.step()
-    assert sum(key in harness.endings for key in many) <= 16
+    # Those that were running, and the one whose turn came before the waiter arrived.
+    assert sum(key in harness.endings for key in many) == 16 + 1
     harness.finish()
 
 

@@ -202,4 +202,5 @@ def assert_idle(engine):
     assert (statistics.running, statistics.waiting, statistics.kv_blocks_used) == (0, 0, 0)
     assert (statistics.window_blocks_used, statistics.states_used) == (0, 0)
     assert (statistics.image_slots_used, statistics.image_blocks_used) == (0, 0)
+    assert statistics.adapter_slots_used == 0
     assert not (pixels := core_of(engine).pixels) or pixels.held == 0

@@ -72,13 +72,14 @@ async def test_aborted_requests_really_disconnect():
 async def test_a_server_that_refuses_or_fails_gives_no_figure():
     async with open_fake_server(api_key="secret") as server:
         refused = await bench(server.address.url, "-w", "single")
+        bare = await bench(server.address.url, "-w", "adapters=2", "--api-key", "secret")
         too_long = await bench(server.address.url, "-w", "input=5000", "--api-key", "secret")
     gone = await bench(server.address.url)
     failing = FakeRunner(lambda prompt, generated, key: FAILED if generated else 97)
     async with open_fake_server(failing) as server:
         failed = await bench(server.address.url)
-    causes = "answered 401", "answered 400", "cannot talk to", "not finite"
-    for result, cause in zip((refused, too_long, gone, failed), causes, strict=True):
+    causes = "answered 401", "lists 0 adapters", "answered 400", "cannot talk to", "not finite"
+    for result, cause in zip((refused, bare, too_long, gone, failed), causes, strict=True):
         assert (result.exit_code, len(result.output.splitlines())) == (1, 1)
         assert cause in result.output
 

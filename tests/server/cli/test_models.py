@@ -35,6 +35,18 @@ def test_names(words, names):
     assert [options.names_of(model) for model, options in parsed(*words)] == names
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        ["a", "b", "--lora-modules", "x=p", "y=q=r"],
+        ["--lora-modules", "x=p", "--lora_modules", "y=q=r", "a", "b"],
+        ["--adapters", "x=p", '{"name": "y", "path": "q=r"}', "a", "b"],
+    ],
+)
+def test_adapters_go_to_the_first_model(words):
+    assert [each.lora_modules for _, each in parsed(*words)] == [(("x", "p"), ("y", "q=r")), ()]
+
+
 def test_two_models_cannot_share_a_name():
     with pytest.raises(click.UsageError, match="two models are named 'a'"):
         parsed("a", "b --served-model-name a")
