@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from pathlib import Path
 
-from triolet.model.checkpoint.hub import download_small_files, plan_files, remote_files
+from triolet.model.checkpoint.hub import plan_files, remote_files
 from triolet.model.checkpoint.json_files import refuse_lfs_pointer
 from triolet.model.errors import LoadError
 
@@ -40,10 +40,11 @@ def in_folder(folder: Path) -> Path | None:
     return checked_file(folder / names[0]) if names else None
 
 
-def on_hub(name: str, tag: str, revision: str | None) -> Path | None:
-    """Downloads the file whose name has `tag`. Without a tag, the only one, if there is any."""
-    # The hub warns if no file matches, and this may be the only small one.
-    folder = download_small_files(name, revision, ".gitattributes")
+def on_hub(name: str, tag: str, folder: Path) -> Path | None:
+    """Downloads the file whose name has `tag`. Without a tag, the only one, if there is any.
+
+    `folder` has the repository's small files.
+    """
     stored = [str(path.relative_to(folder)) for path in folder.rglob(_PATTERN)]
     found = _tagged(_models(stored), tag) if tag else []
     if len(found) == 1 and all((folder / file).exists() for file in split_names(found[0])):

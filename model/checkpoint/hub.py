@@ -15,6 +15,7 @@ from triolet.model.checkpoint.tensors import SINGLE_FILE, weight_files
 from triolet.model.errors import LoadError, one_line
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "tokenizer.model", "vocab.txt"]
+_SMALL_FILES += [".gitattributes"]  # the hub warns if nothing matches, as in a repository of GGUF
 # Of subfolders, only templates are wanted: additional_chat_templates/ has the one for tools.
 _NESTED = ["*/*.json"]
 
@@ -46,11 +47,11 @@ class WeightDownload:
         _snapshot(self.name, self.folder.name, list(map(glob.escape, self.files)), bar)
 
 
-def download_small_files(name: str, revision: str | None, *others: str) -> Path:
+def download_small_files(name: str, revision: str | None) -> Path:
     failure = f"{name} is not a folder, is not cached, and the hub did not give it"
     with _explained(name, revision, failure):
         try:
-            folder = _snapshot(name, revision, [*_SMALL_FILES, *others], ignore_patterns=_NESTED)
+            folder = _snapshot(name, revision, _SMALL_FILES, ignore_patterns=_NESTED)
         except errors.LocalEntryNotFoundError as error:
             # Offline, another tool's cache may lack files that match and that nobody needs.
             if not (folder := getattr(error, "snapshot_path", "")):

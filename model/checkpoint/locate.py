@@ -3,22 +3,17 @@
 import logging
 from collections.abc import Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import attrs
 
 from triolet.model.checkpoint import gguf_search
 from triolet.model.checkpoint.config import read_config
-from triolet.model.checkpoint.generation_config import GenerationDefaults, read_defaults
+from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.model.checkpoint.hub import download_files, download_small_files, remote_tensor_names
 from triolet.model.checkpoint.pipeline_files import module_folders, read_pipeline
-from triolet.model.checkpoint.tensors import (
-    SINGLE_FILE,
-    StoredTensors,
-    TensorSource,
-    stored_bytes,
-    weight_files,
-)
+from triolet.model.checkpoint.stored import Folder, StoredModel, has_tokenizer_files
+from triolet.model.checkpoint.tensors import SINGLE_FILE, TensorSource, weight_files
 from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.architecture import Architecture
 from triolet.model.networks.choice import choose_implementation
@@ -39,7 +34,6 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger("triolet.model")
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt")
 _PROCESSOR_FILES = ("preprocessor_config.json", "processor_config.json")
 
 Description = Architecture | ModuleDescription | EncoderDescription
@@ -49,26 +43,38 @@ Description = Architecture | ModuleDescription | EncoderDescription
 class Checkpoint:
     """A model that can be run. One from the hub may still lack its weights."""
 
-    path: Path  # a folder, or the GGUF file
+    stored: StoredModel
     architecture: Description
-    has_tokenizer: bool  # only a dummy may lack one
     hub_name: str | None = None
     pipeline: Pipeline | None = None  # of a model that gives vectors
     tiler: Tiler | None = None  # of one that reads images
-    gguf: "GgufFile | None" = None
+
+    @property
+    def path(self) -> Path:
+        """A folder, or the GGUF file."""
+        return self.stored.path
+
+    @property
+    def has_tokenizer(self) -> bool:
+        """Only a dummy may lack one."""
+        return self.stored.has_tokenizer
+
+    @property
+    def gguf(self) -> "GgufFile | None":
+        return None if isinstance(self.stored, Folder) else cast("GgufFile", self.stored)
 
     @property
     def is_encoder(self) -> bool:
         return isinstance(self.architecture, EncoderDescription)
 
     def defaults(self, tokenizer_eos: int | None) -> GenerationDefaults:
-        return self.gguf.defaults() if self.gguf else read_defaults(self.path, tokenizer_eos)
+        return self.stored.defaults(tokenizer_eos)
 
     def tensors(self) -> TensorSource:
-        return self.gguf.tensors() if self.gguf else StoredTensors(self.path)
+        return self.stored.tensors()
 
     def weight_bytes(self) -> int:
-        return self.gguf.tensors().loaded_bytes() if self.gguf else stored_bytes(self.path)
+        return self.stored.weight_bytes()
 
 
 def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
@@ -78,10 +84,9 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
         if folder.exists() or name.startswith((".", "/", "~")) or _is_bare_file(name):
             return _from_gguf(gguf_search.checked_file(folder, name), options)
         name, _, tag = name.partition(":")
-        if not tag:
-            folder = download_small_files(name, options.revision)
+        folder = download_small_files(name, options.revision)
         may_be_gguf = tag or not _is_described(folder, options)
-        if may_be_gguf and (path := gguf_search.on_hub(name, tag, options.revision)):
+        if may_be_gguf and (path := gguf_search.on_hub(name, tag, folder)):
             return _from_gguf(path, options)
         if not (folder / "config.json").exists():
             raise LoadError(
@@ -100,14 +105,14 @@ def find_checkpoint(name: str, options: ModelOptions) -> Checkpoint:
         logger.warning("This model can generate, but gives no vectors: %s.", error)
         architecture = pipeline = None
     architecture = architecture or choose_implementation(config, options)
-    has_tokenizer = _has_any(folder, _TOKENIZER_FILES)
-    if not has_tokenizer and options.load_format != "dummy":
+    stored = Folder(folder, config)
+    if not stored.has_tokenizer and options.load_format != "dummy":
         raise LoadError(f"{name} has no tokenizer: tokenizer.json is missing")
     is_native = isinstance(architecture, Architecture) and pipeline is None
     tiler = _tiler(folder, config, options) if is_native else None
     if tiler is None and options.processor_settings:
         raise LoadError("--mm-processor-kwargs cannot apply: this model reads only text")
-    return Checkpoint(folder, architecture, has_tokenizer, hub_name, pipeline, tiler)
+    return Checkpoint(stored, architecture, hub_name, pipeline, tiler)
 
 
 def _has_any(folder: Path, files: Iterable[str]) -> bool:
@@ -120,7 +125,7 @@ def _is_bare_file(name: str) -> bool:
 
 def _is_described(folder: Path, options: ModelOptions) -> bool:
     """Some repositories of GGUF files have a config.json too, but no tokenizer."""
-    has_tokenizer = _has_any(folder, _TOKENIZER_FILES)
+    has_tokenizer = has_tokenizer_files(folder)
     return (folder / "config.json").exists() and (has_tokenizer or options.load_format == "dummy")
 
 
@@ -136,11 +141,11 @@ def _from_gguf(path: Path, options: ModelOptions) -> Checkpoint:
     if options.processor_settings:
         raise LoadError("--mm-processor-kwargs cannot apply to GGUF, of which only text is read")
     file = read_gguf(path)
-    architecture = choose_implementation(file.translation.config, options)
+    architecture = choose_implementation(file.config, options)
     if not file.has_tokenizer and options.load_format != "dummy":
         raise LoadError(f"{path} has no tokenizer")
     file.tensors().warn_of_widening()
-    return Checkpoint(path, architecture, file.has_tokenizer, gguf=file)
+    return Checkpoint(file, architecture)
 
 
 def _tiler(folder: Path, config: dict[str, Any], options: ModelOptions) -> Tiler | None:

@@ -18,6 +18,7 @@ from tests.support.gguf_files import write_gguf
 from tests.support.hub import NAME, serve_hub
 from tests.support.tokenizer import EOS, VOCAB_SIZE
 from triolet.model.checkpoint import gguf_search
+from triolet.model.checkpoint import hub as hub_module
 from triolet.model.checkpoint.gguf.header import read_header
 from triolet.model.checkpoint.locate import find_checkpoint
 from triolet.model.errors import LoadError
@@ -172,6 +173,19 @@ async def test_of_several_files_only_the_named_one_is_downloaded(file, tmp_path,
         assert find_checkpoint(f"{NAME}:F16", ModelOptions()).path.name == "m.f16.gguf"
 
 
+def test_a_repository_of_only_gguf_is_asked_once_for_its_small_files(file, tmp_path, monkeypatch):
+    asked, download = [], hub_module.snapshot_download
+
+    def recorded(name, **keywords):
+        asked.append(keywords["allow_patterns"])
+        return download(name, **keywords)
+
+    monkeypatch.setattr(hub_module, "snapshot_download", recorded)
+    with serve_hub(file.parent, tmp_path, monkeypatch):
+        assert find_checkpoint(NAME, ModelOptions()).path.name == file.name
+    assert sum("*.json" in patterns for patterns in asked) == 1
+
+
 async def test_odd_names_on_the_hub(file, tmp_path, monkeypatch):
     (served := tmp_path / "served").mkdir()
     for name in ("[x]-Q8_0.gguf", "m.gguf", "big-m.gguf", "s-Q2_K-00001-of-99999.gguf"):
@@ -179,8 +193,8 @@ async def test_odd_names_on_the_hub(file, tmp_path, monkeypatch):
     with serve_hub(served, tmp_path / "cache", monkeypatch) as hub:
         assert "00002-of-99999.gguf of" in await refusal(f"{NAME}:Q2_K")
         assert not any(name.endswith(".gguf") for name in hub.fetched)
-        assert gguf_search.on_hub(NAME, "Q8_0", None).name == "[x]-Q8_0.gguf"
-        assert gguf_search.on_hub(NAME, "m.gguf", None).name == "m.gguf"
+        assert find_checkpoint(f"{NAME}:Q8_0", ModelOptions()).path.name == "[x]-Q8_0.gguf"
+        assert find_checkpoint(f"{NAME}:m.gguf", ModelOptions()).path.name == "m.gguf"
 
 
 async def test_a_repository_with_a_config_and_only_gguf_says_how_to_name_it(

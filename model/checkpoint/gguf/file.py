@@ -23,13 +23,22 @@ class GgufFile:
     translation: Translation
 
     @property
+    def path(self) -> Path:
+        return self.header.path
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.translation.config
+
+    @property
     def has_tokenizer(self) -> bool:
         return "tokenizer.ggml.tokens" in self.header.metadata
 
     def tokenizer(self) -> Any:
         return build_tokenizer(self.header.metadata)
 
-    def defaults(self) -> GenerationDefaults:
+    def defaults(self, tokenizer_eos: int | None) -> GenerationDefaults:
+        """The tokenizer's end token is among the file's already."""
         metadata = self.header.metadata
         given = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
         return GenerationDefaults(
@@ -39,6 +48,9 @@ class GgufFile:
 
     def tensors(self) -> GgufTensors:
         return GgufTensors(self.header, self.translation.origins)
+
+    def weight_bytes(self) -> int:
+        return self.tensors().loaded_bytes()
 
 
 def read_gguf(path: Path) -> GgufFile:
