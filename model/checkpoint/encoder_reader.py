@@ -1,14 +1,17 @@
 """Reads a checkpoint into an `Encoder`, a layer at a time."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import Any
 
 import attrs
 import torch
 from torch import Tensor
 
-from triolet.kernels.interface import Attention, Kernels, Norm
+from triolet.kernels.interface import Attention, Kernels, Norm, Quantized
 from triolet.model.checkpoint.head_reader import read_norm
+from triolet.model.checkpoint.linear_reader import LinearReader, Weight, WeightSlice
 from triolet.model.checkpoint.tensors import TensorSource, unknown_tensor
 from triolet.model.networks.encoders.architecture import EncoderArchitecture
 from triolet.model.networks.encoders.network import EncoderLayer, TextEncoder
@@ -17,15 +20,18 @@ from triolet.model.networks.rotary import plain_rotary_table
 from triolet.model.networks.step import Matrix, Projection
 from triolet.model.options import Quantization
 from triolet.model.quantization.quantize import quantize
+from triolet.model.quantization.regroup import stack
 
 
 def pack_matrix(
     kernels: Kernels[Any, Any],
-    weight: Tensor,
+    weight: Weight,
     bias: Tensor | None,
     dtype: torch.dtype | None,
     quantization: Quantization | None,
 ) -> Matrix:
+    if isinstance(weight, Quantized):
+        return kernels.pack(weight, bias)
     if quantization is not None:
         return kernels.pack(quantize(weight.to(kernels.device), quantization), bias)
     return kernels.pack(weight.to(dtype or weight.dtype), bias)
@@ -33,7 +39,7 @@ def pack_matrix(
 
 @attrs.frozen
 class LayerReader:
-    """Reads norms and linear layers of floats, from under one prefix."""
+    """Reads norms and linear layers, from under one prefix."""
 
     source: TensorSource
     kernels: Kernels[Any, Any]
@@ -45,15 +51,22 @@ class LayerReader:
         layer = LayerNorm(name=self.root + name, width=width, eps=eps, bias=bias)
         return read_norm(self.source, self.kernels, layer)
 
+    def matrix(self, name: str, outputs: int, inputs: int) -> Weight:
+        """Floats, unless a GGUF file has it in blocks."""
+        whole = WeightSlice(self.root + name, outputs, inputs, range(outputs), range(inputs))
+        return LinearReader(self.source, None).weight(whole)
+
     def project(
         self, names: Sequence[str], outputs: int, inputs: int, bias: bool = True
     ) -> Projection:
-        """Layers that read one input and have `outputs` together, stacked."""
-        read, each = self.source.read, outputs // len(names)
-        weight = torch.cat([read(f"{self.root}{name}.weight", (each, inputs)) for name in names])
-        biases = [read(f"{self.root}{name}.bias", (each,)) for name in names if bias]
-        added = torch.cat(biases) if bias else None
-        return ((pack_matrix(self.kernels, weight, added, self.dtype, self.quantization), outputs),)
+        """Layers that read one input and have `outputs` together, stacked if they are alike."""
+        each = outputs // len(names)
+        weights = [self.matrix(name, each, inputs) for name in names]
+        biases = [self.source.read(f"{self.root}{name}.bias", (each,)) for name in names if bias]
+        pack = partial(pack_matrix, self.kernels, dtype=self.dtype, quantization=self.quantization)
+        if (stacked := stack(weights)) is None:
+            return tuple((pack(*pair), each) for pair in zip_longest(weights, biases))
+        return ((pack(stacked, torch.cat(biases) if bias else None), outputs),)
 
 
 class EncoderReader:
@@ -85,7 +98,7 @@ class EncoderReader:
         for index in indices:
             check_stop()
             layers.append(self._layer(index))
-        table = self._table(names.embedding, arch.vocab_size)
+        table = self._layers.matrix(names.embedding, arch.vocab_size, arch.hidden_size)
         # Four bits cost far more in a table than in a layer.
         rounding: Quantization | None = self._quantization and "int8"
         return TextEncoder(

@@ -23,6 +23,7 @@ from triolet.model.networks.encoders.choice import (
     native_decoder,
     pool_on_decoder,
 )
+from triolet.model.networks.encoders.families import ENCODERS
 from triolet.model.networks.fallback.description import ModuleDescription
 from triolet.model.networks.pipeline import Pipeline
 from triolet.model.networks.vision.families import TOWERS, describe_tower
@@ -141,11 +142,25 @@ def _from_gguf(path: Path, options: ModelOptions) -> Checkpoint:
     if options.processor_settings:
         raise LoadError("--mm-processor-kwargs cannot apply to GGUF, of which only text is read")
     file = read_gguf(path)
-    architecture = choose_implementation(file.config, options)
+    architecture, pipeline = _describe_gguf(file, options)
     if not file.has_tokenizer and options.load_format != "dummy":
         raise LoadError(f"{path} has no tokenizer")
     file.tensors().warn_of_widening()
-    return Checkpoint(file, architecture)
+    return Checkpoint(file, architecture, pipeline=pipeline)
+
+
+def _describe_gguf(file: "GgufFile", options: ModelOptions) -> tuple[Description, Pipeline | None]:
+    pipeline, layout = file.translation.pipeline, file.translation.layout
+    if pipeline is not None or layout is not None:
+        if options.model_impl == "transformers":
+            raise LoadError("--model-impl transformers cannot apply: this GGUF file runs natively")
+        options = attrs.evolve(options, model_impl="native")
+    architecture: Description
+    if pipeline is not None and file.config["model_type"] in ENCODERS:
+        architecture, pipeline = choose_encoder(file.config, pipeline, options)
+    else:
+        architecture = choose_implementation(file.config, options)
+    return architecture if layout is None else layout(architecture, file.header), pipeline
 
 
 def _tiler(folder: Path, config: dict[str, Any], options: ModelOptions) -> Tiler | None:

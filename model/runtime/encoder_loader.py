@@ -14,7 +14,7 @@ from triolet.kernels.interface import BLOCK_SIZE, Kernels
 from triolet.model.checkpoint.encoder_module_reader import pack_linear_layers, read_encoder_module
 from triolet.model.checkpoint.encoder_reader import EncoderReader, pack_matrix
 from triolet.model.checkpoint.head_reader import HeadReader
-from triolet.model.checkpoint.tensors import StoredTensors, TensorSource
+from triolet.model.checkpoint.tensors import PackedSource, StoredTensors, TensorSource
 from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.encoders.architecture import EncoderArchitecture
 from triolet.model.networks.encoders.choice import EncoderDescription
@@ -58,6 +58,9 @@ class EncoderLoader:
             raise LoadError(f"{cause} {arch.max_positions}")
         if options.kv_cache_tokens is not None or options.kv_cache_dtype != "auto":
             raise LoadError("an encoder keeps no KV: leave out --kv-cache-tokens and -dtype")
+        has_blocks = isinstance(self.source, PackedSource) and self.source.is_quantized
+        if has_blocks and options.quantization is not None:
+            raise LoadError("--quantization cannot apply: the file is quantized already")
         stored = sizing.weight_dtype(options) or self.source.dtype
         needed = self.backend.weight_bytes(arch, stored, options.quantization)
         sizing.check_weights_fit(needed, self.backend.memory.free())

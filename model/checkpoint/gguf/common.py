@@ -26,11 +26,11 @@ def read_sizes(settings: Settings) -> Config:
     vocabulary, _ = settings.shape("token_embd.weight")
     settings.check_shape("token_embd.weight", vocabulary, hidden)
     settings.require("attention.causal", True)
-    settings.ignore("vocab_size", "tensor_data_layout", "pooling_type")
+    settings.ignore("vocab_size", "tensor_data_layout")
     return {
         "vocab_size": vocabulary,
         "hidden_size": hidden,
-        "num_hidden_layers": _layer_count(settings),
+        "num_hidden_layers": read_layer_count(settings),
         "num_attention_heads": heads,
         "max_position_embeddings": settings.count("context_length"),
         "rms_norm_eps": settings.number("attention.layer_norm_rms_epsilon"),
@@ -93,20 +93,21 @@ def read_shared_expert(settings: Settings) -> Config:
     return {"shared_expert_intermediate_size": size}
 
 
-def read_grouped_experts(settings: Settings) -> Config:
+def read_grouped_experts(settings: Settings, groups: int = 1, chosen_groups: int = 1) -> Config:
+    """The arguments apply where the file does not say."""
     settings.require("expert_gating_func", ExpertGatingFuncType.SIGMOID.value)
     return read_experts(settings, "n_routed_experts", "moe_intermediate_size") | {
         "n_shared_experts": settings.count("expert_shared_count", least=0),
         "first_k_dense_replace": settings.count("leading_dense_block_count", 0, least=0),
-        "n_group": settings.count("expert_group_count", 1),
-        "topk_group": settings.count("expert_group_used_count", 1),
+        "n_group": settings.count("expert_group_count", groups),
+        "topk_group": settings.count("expert_group_used_count", chosen_groups),
         "routed_scaling_factor": settings.number("expert_weights_scale", 1),
         "norm_topk_prob": settings.flag("expert_weights_norm", False),
         "num_nextn_predict_layers": 0,
     }
 
 
-def _layer_count(settings: Settings) -> int:
+def read_layer_count(settings: Settings) -> int:
     """Without the layers for multi-token prediction, which come last and may be left out."""
     stated = settings.count("block_count")
     own = stated - settings.count("nextn_predict_layers", 0, least=0)
@@ -126,4 +127,4 @@ def _rope(settings: Settings, head_size: int, rotates_part: bool) -> dict[str, A
 
 def _last_layer(settings: Settings) -> str:
     """If any layer has experts, this one does."""
-    return f"blk.{_layer_count(settings) - 1}"
+    return f"blk.{read_layer_count(settings) - 1}"

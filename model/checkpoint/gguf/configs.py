@@ -14,6 +14,7 @@ from triolet.model.checkpoint.gguf.common import (
     read_experts,
     read_grouped_experts,
     read_heads,
+    read_layer_count,
     read_layer_types,
     read_shared_expert,
     read_sizes,
@@ -22,6 +23,13 @@ from triolet.model.checkpoint.gguf.common import (
 from triolet.model.checkpoint.gguf.rope import read_local_rope, read_proportional_rope, read_rope
 from triolet.model.checkpoint.gguf.settings import Settings
 from triolet.model.errors import LoadError
+
+# Older files do not state their groups of experts: how many there are, and how many are chosen.
+# These models are known by their numbers of experts and of tokens.
+_GROUPS_OF = {
+    (256, 129280): (8, 4),  # DeepSeek-V3 and R1
+    (384, 163840): (1, 1),  # Kimi K2
+}
 
 
 def llama(settings: Settings) -> Config:
@@ -94,6 +102,42 @@ def qwen3_vl(settings: Settings) -> Config:
     """Only the text part is in the file, and in text M-RoPE is plain RoPE."""
     settings.ignore("n_deepstack_layers", "rope.dimension_sections")
     return qwen3(settings)
+
+
+def qwen3_vl_moe(settings: Settings) -> Config:
+    settings.ignore("n_deepstack_layers", "rope.dimension_sections")
+    return qwen3_moe(settings)
+
+
+def gpt2(settings: Settings) -> Config:
+    hidden = settings.count("embedding_length")
+    vocabulary, _ = settings.shape("token_embd.weight")
+    settings.check_shape("token_embd.weight", vocabulary, hidden)
+    settings.ignore("feed_forward_length")  # the converter writes 4 * n_embd, whatever it is
+    return {
+        "model_type": "gpt2",
+        "architectures": ["GPT2LMHeadModel"],
+        "vocab_size": vocabulary,
+        "n_embd": hidden,
+        "n_inner": settings.shape("blk.0.ffn_up.weight")[0],
+        "n_layer": read_layer_count(settings),
+        "n_head": settings.count("attention.head_count"),
+        "n_positions": settings.count("context_length"),
+        "layer_norm_epsilon": settings.number("attention.layer_norm_epsilon"),
+        "tie_word_embeddings": not settings.stores("output.weight"),
+    }
+
+
+def gpt_oss(settings: Settings) -> Config:
+    config = like_llama(settings) | read_experts(settings, "num_local_experts")
+    rope = config["rope_parameters"]
+    settings.require("rope.freq_base_swa", rope["rope_theta"])
+    if "truncate" in rope:  # the released models do not, and their files are older than this key
+        rope["truncate"] = settings.flag("rope.scaling.yarn_truncate", False)
+    return named("gpt_oss", "GptOss", config | read_attention_bias(settings)) | {
+        "layer_types": read_layer_types(settings, 2, config["num_hidden_layers"]),
+        "sliding_window": settings.count("attention.sliding_window"),
+    }
 
 
 def gemma2(settings: Settings) -> Config:
@@ -200,9 +244,11 @@ def gemma4(settings: Settings) -> Config:
 def deepseek2(settings: Settings) -> Config:
     """DeepSeek-V3 and its like. V2, which scores by softmax, is refused."""
     # Without these, llama.cpp takes softmax and no groups, whatever the model was trained with.
-    for key in ("expert_gating_func", "expert_group_count"):
-        settings.count(key)
-    config = read_sizes(settings) | read_grouped_experts(settings)
+    settings.count("expert_gating_func")
+    config = read_sizes(settings)
+    if not (groups := _GROUPS_OF.get((settings.count("expert_count"), config["vocab_size"]))):
+        settings.count("expert_group_count")
+    config |= read_grouped_experts(settings, *groups or ())
     heads, rotated = config["num_attention_heads"], settings.count("rope.dimension_count")
     # Newer files give the cache's sizes under the plain keys, and the heads' under these.
     ending = "_mla" if settings.has("attention.key_length_mla") else ""

@@ -5,6 +5,7 @@ from functools import cache
 
 import torch
 from attrs import evolve
+from gguf import PoolingType
 from torch import Tensor
 
 from triolet.model.checkpoint.gguf.common import Config
@@ -32,12 +33,24 @@ def take_one_from_norms(name: str, origin: Origin, settings: Settings, config: C
     return evolve(origin, convert=lambda stored: stored - 1) if is_norm else origin
 
 
-def restore_gate_axis(name: str, origin: Origin, settings: Settings, config: Config) -> Origin:
-    """The shared expert's gate has one row, and ggml drops such an axis."""
+def restore_single_row(name: str, origin: Origin, settings: Settings, config: Config) -> Origin:
+    """These matrices may have one row, and ggml drops such an axis."""
     shape = settings.header.tensors[origin.name].shape
-    if _kind(origin) != "ffn_gate_inp_shexp" or len(shape) != 1:
+    kinds = "ffn_gate_inp_shexp.weight", "token_types.weight", "cls.output.weight"
+    if not origin.name.endswith(kinds) or len(shape) != 1:
         return origin
     return evolve(origin, convert=lambda stored: stored[None], shape=(1, *shape))
+
+
+def yes_less_no(name: str, origin: Origin, settings: Settings, config: Config) -> Origin:
+    """A softmax of a reranker's two logits is the sigmoid of their difference."""
+    if name != "score.weight":
+        return origin
+    if settings.get("pooling_type") != PoolingType.RANK:
+        raise settings.refusal("pooling_type", f"4, since the file has {origin.name}")
+    return evolve(
+        origin, convert=lambda both: both[:1] - both[1:], shape=(1, config["hidden_size"])
+    )
 
 
 def halve_experts(name: str, origin: Origin, settings: Settings, config: Config) -> Origin:

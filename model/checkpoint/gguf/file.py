@@ -19,8 +19,11 @@ _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
 
 @attrs.frozen
 class GgufFile:
-    header: Header
     translation: Translation
+
+    @property
+    def header(self) -> Header:
+        return self.translation.header
 
     @property
     def path(self) -> Path:
@@ -54,5 +57,4 @@ class GgufFile:
 
 
 def read_gguf(path: Path) -> GgufFile:
-    header = read_header(path)
-    return GgufFile(header, translate(header))
+    return GgufFile(translate(read_header(path)))

@@ -1,10 +1,12 @@
 """Rebuilds a tokenizer from a GGUF file's metadata, to give the ids that llama.cpp gives."""
 
+import json
+import re
 from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any
 
 import attrs
-from gguf import TokenType
+from gguf import PoolingType, TokenType
 from tokenizers import (
     AddedToken,
     Regex,
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 _SPACE = "\u2581"
 _TEMPLATE = "tokenizer.chat_template"
+_ENCODERS = ("bert", "modern-bert")
 _LONGEST_MERGED = 256  # characters; finding a token's halves takes the square of its length
 
 # The keys that may hold each role's id, by priority. The format misspells "separator".
@@ -61,11 +64,13 @@ def build_tokenizer(metadata: Mapping[str, Any]) -> "PreTrainedTokenizerFast":
     # building it. So it gets an empty one, which is filled afterwards.
     tokenizer = PreTrainedTokenizerFast(
         tokenizer_object=Tokenizer(models.BPE()),
-        chat_template=_chat_templates(metadata),
+        chat_template=_rerank_template(metadata) or _chat_templates(metadata),
         clean_up_tokenization_spaces=False,
     )
     backend = tokenizer.backend_tokenizer
     _BUILDERS[kind](backend, vocabulary, metadata)
+    if kind != "bert" and metadata.get("general.architecture") in _ENCODERS:
+        backend.post_processor = _encoder_framing(vocabulary, metadata)
     backend.add_tokens(_added_tokens(vocabulary, metadata))
     for role, token in vocabulary.roles.items():
         if role not in ("eot", "eom"):
@@ -194,6 +199,23 @@ def _chat_templates(metadata: Mapping[str, Any]) -> str | dict[str, str] | None:
     return templates if templates.keys() - {"default"} else templates.get("default")
 
 
+def _rerank_template(metadata: Mapping[str, Any]) -> str | None:
+    """A decoder that ranks has a text with two gaps. This fills them from two messages."""
+    architecture = metadata.get("general.architecture")
+    if (
+        architecture in _ENCODERS
+        or metadata.get(f"{architecture}.pooling_type") != PoolingType.RANK
+    ):
+        return None
+    text = metadata.get(key := f"{_TEMPLATE}.rerank")
+    gaps = {"{query}": "messages[-2].content", "{document}": "messages[-1].content"}
+    if not isinstance(text, str) or not all(gap in text for gap in gaps):
+        raise LoadError(f"the GGUF file ranks, but lacks a {key} with {{query}} and {{document}}")
+    pieces = re.split(r"(\{query\}|\{document\})", text)
+    values = (gaps.get(piece) or json.dumps(piece, ensure_ascii=False) for piece in pieces)
+    return "".join(f"{{{{ {value} }}}}" for value in values)
+
+
 def _listed_merges(vocabulary: _Vocabulary, metadata: Mapping[str, Any]) -> list[tuple[str, str]]:
     ids, merges = vocabulary.ids, []
     for merge in _array(metadata, "merges", str):
@@ -244,6 +266,20 @@ def _framing(
     single = [*before, "$A", *after]
     second = [f"{piece}:1" for piece in (*before * repeat_first, "$B", *after)]
     return processors.TemplateProcessing(single, single + second, special_tokens=markers)
+
+
+def _encoder_framing(
+    vocabulary: _Vocabulary, metadata: Mapping[str, Any]
+) -> processors.PostProcessor:
+    """Whatever the add_*_token flags say: an encoder is trained with both."""
+    roles = vocabulary.roles
+    if "bos" not in roles or (last := roles.get("sep", roles.get("eos"))) is None:
+        raise LoadError("the GGUF file lacks tokenizer.ggml.bos_token_id or eos_token_id")
+    if metadata["general.architecture"] == "modern-bert":
+        return _framing(vocabulary, roles["bos"], last, repeat_first=False)
+    # Without WordPiece it is a RoBERTa, which has two separators between a pair's texts.
+    sep, cls = ((vocabulary.tokens[token], token) for token in (last, roles["bos"]))
+    return processors.RobertaProcessing(sep, cls, trim_offsets=False, add_prefix_space=False)
 
 
 def _byte_level(backend: Tokenizer, vocabulary: _Vocabulary, metadata: Mapping[str, Any]) -> None:
@@ -323,4 +359,43 @@ def _word_piece(backend: Tokenizer, vocabulary: _Vocabulary, metadata: Mapping[s
     backend.post_processor = _framing(vocabulary, first, last, repeat_first=False)
 
 
-_BUILDERS = {"gpt2": _byte_level, "llama": _sentence_piece, "gemma4": _gemma4, "bert": _word_piece}
+def _unigram(backend: Tokenizer, vocabulary: _Vocabulary, metadata: Mapping[str, Any]) -> None:
+    tokens = vocabulary.tokens
+    scores = _array(metadata, "scores", float, int, default=[0.0] * len(tokens))
+    typed = (token for token, kind in enumerate(vocabulary.types) if kind == TokenType.UNKNOWN)
+    if (unknown := vocabulary.roles.get("unk", next(typed, None))) is None:
+        raise LoadError("the GGUF file lacks tokenizer.ggml.unknown_token_id")
+    backend.model = models.Unigram(list(zip(tokens, scores, strict=True)), unknown)
+    steps: list[normalizers.Normalizer] = []
+    if "tokenizer.ggml.precompiled_charsmap" in metadata:
+        steps.append(_character_map(_array(metadata, "precompiled_charsmap", int)))
+    if _value(metadata, "remove_extra_whitespaces", bool, False):
+        steps += [normalizers.Replace(Regex(" {2,}"), " "), normalizers.Strip()]
+    backend.normalizer = normalizers.Sequence(steps)
+    scheme = "always" if _value(metadata, "add_space_prefix", bool, False) else "never"
+    backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme)
+    backend.decoder = decoders.Metaspace(prepend_scheme=scheme)
+    first = _marker(vocabulary, metadata, "bos", False)
+    backend.post_processor = _framing(vocabulary, first, _marker(vocabulary, metadata, "eos", True))
+
+
+def _character_map(values: list[int]) -> normalizers.Normalizer:
+    """SentencePiece's rules: the length of a trie, the trie, and the texts that it points at."""
+    data = bytes(value & 255 for value in values)  # they may be signed
+    damaged = LoadError("tokenizer.ggml.precompiled_charsmap is damaged")
+    # tokenizers allocates that length unchecked, and looks any byte up in the first 256 nodes.
+    if not 1024 <= int.from_bytes(data[:4], "little") <= len(data) - 4:
+        raise damaged
+    try:
+        return normalizers.Precompiled(data)
+    except Exception as error:
+        raise damaged from error
+
+
+_BUILDERS = {
+    "gpt2": _byte_level,
+    "llama": _sentence_piece,
+    "gemma4": _gemma4,
+    "bert": _word_piece,
+    "t5": _unigram,
+}

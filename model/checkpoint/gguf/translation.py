@@ -6,6 +6,11 @@ from typing import Any
 import attrs
 from torch import Tensor
 
+from triolet.model.checkpoint.gguf.header import Header
+from triolet.model.networks.pipeline import Pipeline
+
+Layout = Callable[[Any, Header], Any]  # from an architecture, to one that reads this file
+
 
 @attrs.frozen
 class Origin:
@@ -21,5 +26,8 @@ class Origin:
 
 @attrs.frozen
 class Translation:
+    header: Header  # with the tensors that `origins` name
     config: dict[str, Any]  # as config.json would be
     origins: dict[str, Origin]  # by transformers' names
+    pipeline: Pipeline | None = None  # of a model that gives vectors
+    layout: Layout | None = None
