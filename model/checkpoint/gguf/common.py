@@ -51,8 +51,8 @@ def read_heads(settings: Settings, config: Config, rotates_part: bool, layer: in
     }
 
 
-def read_attention_bias(settings: Settings) -> Config:
-    return {"attention_bias": settings.stores("blk.0.attn_q.bias")}
+def read_attention_bias(settings: Settings, layer: int = 0) -> Config:
+    return {"attention_bias": settings.stores(f"blk.{layer}.attn_q.bias")}
 
 
 def read_biases(settings: Settings) -> Config:

@@ -307,8 +307,10 @@ def _with_delta_nets(settings: Settings) -> Config:
         raise settings.refusal("ssm.time_step_rank", "whole groups, and divide ssm.inner_size")
     taps, first = settings.count("ssm.conv_kernel"), recurrent.index(True)
     settings.check_shape(f"blk.{first}.ssm_conv1d.weight", 2 * keys * key_size + inner, taps)
-    config |= read_heads(settings, config, rotates_part=True, layer=recurrent.index(False))
+    attending = recurrent.index(False)
+    config |= read_heads(settings, config, rotates_part=True, layer=attending)
     return config | {
+        **read_attention_bias(settings, attending),
         "layer_types": ["linear_attention" if each else "full_attention" for each in recurrent],
         "linear_num_key_heads": keys,
         "linear_num_value_heads": values,
