@@ -110,6 +110,14 @@ def test_sentence_piece(changes, text, pieces):
     assert tokenizer.convert_ids_to_tokens(tokenizer.encode(text)) == pieces.split()
 
 
+def test_unigram_takes_the_likeliest_pieces_and_frames_a_pair_as_roberta():
+    metadata = sentence_piece(model="t5", add_space_prefix=True, remove_extra_whitespaces=True)
+    metadata |= ggml(bos_token_id=1, eos_token_id=2) | {"general.architecture": "bert"}
+    tokenizer = build_tokenizer(metadata)
+    pieces = tokenizer.convert_ids_to_tokens(tokenizer.encode(" abc  a ", "z"))
+    assert " ".join(pieces) == "<s> ▁a bc ▁a </s> </s> ▁ <unk> </s>"
+
+
 def test_only_control_tokens_are_special():
     tokenizer = build_tokenizer(sentence_piece())
     ids = tokenizer.encode("aé<think></s>")
@@ -198,6 +206,7 @@ def test_end_tokens(tokens, changes, ends):
         (byte_level(add_eos_token=True), "no such token"),
         (byte_level(model="bert"), "lacks tokenizer.ggml.unknown_token_id"),
         (byte_level() | {"tokenizer.chat_template": 1}, "must be of type str"),
+        (sentence_piece(model="t5", precompiled_charsmap=[255] * 8), "charsmap is damaged"),
         (sentence_piece(scores=["high"]), "scores must hold"),
     ],
 )

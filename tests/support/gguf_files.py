@@ -1,4 +1,4 @@
-"""Writes a tiny checkpoint of the Llama family as llama.cpp's converter would."""
+"""Writes tiny checkpoints as llama.cpp's converter would."""
 
 import json
 
@@ -33,7 +33,12 @@ def write_gguf(folder, path, quantize=None, metadata=None, tensors=None):
     keys = {f"llama.{key}": config.get(setting) for key, setting in _KEYS.items()}
     keys["llama.rope.freq_base"] = float(config["rope_parameters"]["rope_theta"])
     keys |= {f"tokenizer.ggml.{k}": config.get(k) for k in ("bos_token_id", "eos_token_id")}
-    keys |= metadata or {}
+    stored = _tensors(folder, config) | (tensors or {})
+    return write_as_given(path, keys | (metadata or {}), stored, lambda name: quantize)
+
+
+def write_as_given(path, keys, tensors, type_of=lambda name: None):
+    keys = dict(keys)
     writer = gguf.GGUFWriter(path, keys.pop("general.architecture", "llama"))
     for key, value in keys.items():
         if isinstance(value, list):
@@ -42,9 +47,10 @@ def write_gguf(folder, path, quantize=None, metadata=None, tensors=None):
             writer.add_uint32(key, value)
         elif value is not None:
             writer.add_key_value(key, value, gguf.GGUFValueType.get_type(value))
-    for name, values in (_tensors(folder, config) | (tensors or {})).items():
+    for name, values in tensors.items():
         if values is None:
             continue
+        quantize = type_of(name)
         is_matrix = quantize is not None and values.ndim > 1 and "gate_inp" not in name
         if is_matrix and values.shape[-1] % gguf.GGML_QUANT_SIZES[quantize][0] == 0:
             writer.add_tensor(name, gguf.quantize(values, quantize), raw_dtype=quantize)
@@ -57,10 +63,33 @@ def write_gguf(folder, path, quantize=None, metadata=None, tensors=None):
     return path
 
 
-def _tensors(folder, config):
+def stored_in(folder):
     stored = {}
     for file in folder.glob("*.safetensors"):
         stored |= {name: tensor.float().numpy() for name, tensor in load_file(file).items()}
+    return stored
+
+
+def renamed(tensors, architecture):
+    """From transformers' names to GGUF's."""
+    kind = next(kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
+    names = gguf.get_tensor_name_map(kind, 4)
+    return {
+        names.get_name(name, try_suffixes=(".weight", ".bias")): np.ascontiguousarray(values)
+        for name, values in tensors.items()
+    }
+
+
+def keys_of(folder, architecture, own):
+    """The sizes that config.json has under Llama's names, and `own`."""
+    config = json.loads((folder / "config.json").read_text())
+    keys = {key: config.get(setting) for key, setting in _KEYS.items()} | own
+    named = {f"{architecture}.{key}": value for key, value in keys.items()}
+    return named | {"general.architecture": architecture}
+
+
+def _tensors(folder, config):
+    stored = stored_in(folder)
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
     tensors = {}
     for name, values in stored.items():

@@ -30,8 +30,8 @@ def of_decoder(settings: Settings, config: Config) -> Pipeline | None:
     if kind != PoolingType.RANK:
         raise settings.refusal("pooling_type", "3 or 4: a decoder pools only its last token")
     settings.require("classifier.output_labels", ["yes", "no"])
-    settings.check_shape(_SCORES, 2, config["hidden_size"])
-    score = Dense(name="score", inputs=config["hidden_size"], outputs=1, bias=False)
+    settings.check_shape(_SCORES, 2, width := settings.count("embedding_length"))
+    score = Dense(name="score", inputs=width, outputs=1, bias=False)
     return Pipeline(
         task="classify",
         pooling=("lasttoken",),
