@@ -19,8 +19,19 @@ _SAMPLING = {"temperature": "temp", "repetition_penalty": "penalty_repeat"} | {
 
 @attrs.frozen
 class GgufFile:
-    header: Header
     translation: Translation
+
+    @property
+    def header(self) -> Header:
+        return self.translation.header
+
+    @property
+    def path(self) -> Path:
+        return self.header.path
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return self.translation.config
 
     @property
     def has_tokenizer(self) -> bool:
@@ -29,7 +40,8 @@ class GgufFile:
     def tokenizer(self) -> Any:
         return build_tokenizer(self.header.metadata)
 
-    def defaults(self) -> GenerationDefaults:
+    def defaults(self, tokenizer_eos: int | None) -> GenerationDefaults:
+        """The tokenizer's end token is among the file's already."""
         metadata = self.header.metadata
         given = {name: metadata.get(f"general.sampling.{key}") for name, key in _SAMPLING.items()}
         return GenerationDefaults(
@@ -40,7 +52,9 @@ class GgufFile:
     def tensors(self) -> GgufTensors:
         return GgufTensors(self.header, self.translation.origins)
 
+    def weight_bytes(self) -> int:
+        return self.tensors().loaded_bytes()
+
 
 def read_gguf(path: Path) -> GgufFile:
-    header = read_header(path)
-    return GgufFile(header, translate(header))
+    return GgufFile(translate(read_header(path)))
