@@ -11,10 +11,9 @@ class AdapterSlots:
     """A running sequence holds its adapter's slot. A slot that nobody holds keeps its adapter,
     and the one that has been free for longest is given away first."""
 
-    def __init__(self, slots: int, adapters: int) -> None:
+    def __init__(self, slots: int) -> None:
         self.contents: tuple[int | None, ...] = (None,) * slots  # replaced, never edited
         self.holders: list[dict[int, Sequence]] = [{} for _ in range(slots)]  # oldest first
-        self._adapters = frozenset(range(adapters))
         self._free = dict.fromkeys(range(slots))
         self._slot_of: dict[int | None, int] = {}
 
@@ -51,9 +50,14 @@ class AdapterSlots:
         weaker = (h for h in self.holders if all(s.group.priority > own for s in h.values()))
         return list(min(weaker, key=len, default=()))
 
-    def barred(self) -> frozenset[int]:
-        """While a request waits for a slot, those behind it may pass, unless they have one of
-        these adapters. One slot so takes no newcomers, and is sure to come free."""
+    def passing(self, batch_number: int) -> set[int | None]:
+        """While a request waits for a slot, those behind it may pass if they have one of these
+        adapters, or none. One slot is left out: it takes no newcomers, and is sure to come free.
+
+        A slot that was taken for this very batch is not left out yet. Requests for adapters that
+        alternate in the queue would otherwise run one at a time.
+        """
         newest = [next(reversed(holders.values())).admitted_at for holders in self.holders]
-        draining = self.contents[newest.index(min(newest))]
-        return self._adapters - (set(self.contents) - {draining})
+        draining = newest.index(min(newest))
+        is_fresh = next(iter(self.holders[draining].values())).admitted_at == batch_number
+        return {None, *self.contents} - (set() if is_fresh else {self.contents[draining]})

@@ -212,7 +212,7 @@ class Limits:
     encoder_passes: int = 0  # over a text's tokens; 0 for a decoder
     num_text_slots: int = 0  # for the texts that an encoder takes several steps over
     tower: TowerLimits | None = None
-    num_adapters: int = 0
+    adapter_costs: tuple[float, ...] = ()  # what each LoRA adapter adds to the cost of a row
     num_adapter_slots: int = 0
 
     @property

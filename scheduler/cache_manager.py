@@ -32,7 +32,7 @@ class CacheManager:
         self.windows = WindowBlocks(limits) if limits.window else None
         self.states = StateSlots(limits) if limits.num_states else None
         self.images = ImageSlots(limits.tower, limits.block_size) if limits.tower else None
-        self.adapters = AdapterSlots(limits.num_adapter_slots, limits.num_adapters)
+        self.adapters = AdapterSlots(limits.num_adapter_slots)
         self.kinds: list[CacheKind] = [kind for kind in (self.windows, self.states) if kind]
         self.hit_tokens = 0  # of prompts, since the start
         self._size = limits.block_size

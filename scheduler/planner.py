@@ -126,14 +126,16 @@ class StepPlanner:
             rows, start = sequence.rows_wanted, sequence.launched
             logit_rows = sequence.known - max(start, sequence.first_logit)
             encoding = self._images.cost_left(sequence) if self._images else 0
-            demand.add(Budget(rows, logit_rows, self._cost_of(start, rows) + encoding))
+            demand.add(Budget(rows, logit_rows, self._cost_for(sequence, start, rows) + encoding))
         return demand
 
     def _affordable_rows(self, sequence: Sequence) -> int:
         start, left = sequence.launched, self._left
         rows = max(1, self._cache.rows_that_fit(sequence, min(sequence.rows_wanted, left.rows)))
-        if self._cost_of(start, rows) > left.cost + 1e-6:  # a demand that was held back must fit
-            rows = rows_within(left.cost, start, self._limits.attention_cost)
+        # A demand that was held back must fit.
+        if self._cost_for(sequence, start, rows) > left.cost + 1e-6:
+            each = 1 + self._adapter_cost(sequence)
+            rows = rows_within(left.cost / each, start, self._limits.attention_cost / each)
             rows -= (self._rows + rows) % TILE_ROWS if rows > 2 * TILE_ROWS else 0
         rows = min(rows, max(0, sequence.first_logit - start) + left.logit_rows)
         return self._images.rows_for(sequence, rows) if self._images else rows
@@ -142,6 +144,7 @@ class StepPlanner:
         """Give each of the sequences its next `rows` rows."""
         size, spans = self._limits.block_size, self._spans
         count = starts = logit_rows = 0
+        costs, adapted = self._limits.adapter_costs, 0.0
         for sequence in sequences if rows else ():
             start, end = sequence.launched, sequence.launched + rows
             if end > len(sequence.blocks) * size and not self._allocate(sequence, end):
@@ -153,8 +156,11 @@ class StepPlanner:
             sequence.launched, sequence.scheduled_at = end, self._number
             sequence.known += end == sequence.known
             count, starts, logit_rows = count + 1, starts + start, logit_rows + own
+            if costs:
+                adapted += self._adapter_cost(sequence)
         if count:  # a cost is linear in the start
-            self._spend(count * rows, logit_rows, count * self._cost_of(starts / count, rows))
+            cost = count * self._cost_of(starts / count, rows) + adapted * rows
+            self._spend(count * rows, logit_rows, cost)
 
     def _allocate(self, sequence: Sequence, tokens: int) -> bool:
         """Give it blocks for this many tokens, preempting if need be. False if it had to go."""
@@ -200,7 +206,7 @@ class StepPlanner:
             if sequence.paused_for == span.end:
                 continue  # or it might wait again, for the masks of new guesses
             room = (len(sequence.blocks) + self._pool.free) * self._limits.block_size - span.end
-            each = self._cost_of(span.end, 2) - self._cost_of(span.end, 1)
+            each = self._cost_for(sequence, span.end, 2) - self._cost_for(sequence, span.end, 1)
             share = int(min(ceil_div(spare, len(self._spans) - index), left.cost / each))
             limit = min(share, room, sequence.max_length - span.end - 1)
             limit = self._cache.rows_that_fit(sequence, limit)
@@ -217,6 +223,13 @@ class StepPlanner:
 
     def _cost_of(self, start: float, rows: int) -> float:
         return cost_of(start, rows, self._limits.attention_cost)
+
+    def _cost_for(self, sequence: Sequence, start: float, rows: int) -> float:
+        return self._cost_of(start, rows) + rows * self._adapter_cost(sequence)
+
+    def _adapter_cost(self, sequence: Sequence) -> float:
+        adapter = sequence.group.adapter
+        return 0.0 if adapter is None else self._limits.adapter_costs[adapter]
 
 
 def _place_in_line(sequence: Sequence) -> tuple[bool, int, int]:

@@ -167,12 +167,12 @@ class Scheduler:
 
     def _admit(self) -> tuple[int, ...]:
         """Start sequences in their turn. Returns those that had never run."""
-        started, adapters, barred = [], self.cache.adapters, frozenset[int]()
-        while (sequence := self._turns.next_in_line(barred)) is not None:
+        started, adapters, among = [], self.cache.adapters, None
+        while (sequence := self._turns.next_in_line(among)) is not None:
             if not adapters.has_room_for(sequence):
                 for victim_id in (victims := adapters.victims(sequence)):
                     self.preempt(victim_id)
-                barred = barred if victims else adapters.barred()
+                among = among if victims else adapters.passing(self._batch_number)
                 continue
             is_new = not sequence.admitted_at
             sequence.tokens = sequence.tokens or list(sequence.job.prompt)

@@ -2,8 +2,8 @@
 
 import heapq
 import itertools
-from collections import Counter
-from collections.abc import Container, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 
 from sortedcontainers import SortedDict
 
@@ -26,6 +26,9 @@ class Turns:
         # Groups that have sequences waiting: those with none running, and those with some.
         self._queue: SortedDict[tuple[int, int], SequenceGroup] = SortedDict()
         self._partly_running: dict[SequenceGroup, None] = {}
+        # The queue again, so that passing over any number of requests takes no time.
+        self._by_adapter: dict[int | None, SortedDict[tuple[int, int], SequenceGroup]]
+        self._by_adapter = defaultdict(SortedDict)
         self._running_groups: Counter[int] = Counter()  # by priority
 
     def new_group(self, priority: int, adapter: int | None = None) -> SequenceGroup:
@@ -60,11 +63,12 @@ class Turns:
         self._file(sequence.group)
         return sequence
 
-    def next_in_line(self, barred: Container[int] = ()) -> Sequence | None:
-        """Requests for the `barred` adapters are passed over."""
-        queued = (group for group in self._queue.values() if group.adapter not in barred)
-        groups = [*itertools.islice(queued, 1), *self._partly_running]
-        heads = (self.head(group) for group in groups if group.adapter not in barred)
+    def next_in_line(self, among: Collection[int | None] | None = None) -> Sequence | None:
+        """Of all requests, or of those for these adapters, where None is the base."""
+        queues = [self._queue] if among is None else [self._by_adapter[each] for each in among]
+        groups = [queue.peekitem(0)[1] for queue in queues if queue]
+        groups += [each for each in self._partly_running if among is None or each.adapter in among]
+        heads = map(self.head, groups)
         return min(heads, key=lambda s: (self._rank(s.group, s), s.group.ticket), default=None)
 
     def waiting_groups(self) -> list[SequenceGroup]:
@@ -110,10 +114,11 @@ class Turns:
 
     def _file(self, group: SequenceGroup) -> None:
         place = group.priority, group.ticket
-        if group.waiting and not group.running:
-            self._queue[place] = group
-        else:
-            self._queue.pop(place, None)
+        for queue in (self._queue, self._by_adapter[group.adapter]):
+            if group.waiting and not group.running:
+                queue[place] = group
+            else:
+                queue.pop(place, None)
         if group.waiting and group.running:
             self._partly_running[group] = None
         else:

@@ -285,9 +285,10 @@ class Loader:
         logit_rows = max(sequences, FEWEST_LOGIT_ROWS)
         attention = self.arch.attention_cost
         limits = Limits(selfcheck.BLOCKS, BLOCK_SIZE, sequences, logit_rows, drafts, attention)
-        count, slots = len(self.adapters), options.adapter_slots
+        costs = tuple(slot_size(each) / self.arch.active_parameters for each in self.adapters)
+        limits = attrs.evolve(limits, adapter_costs=costs, num_adapter_slots=options.adapter_slots)
         return Capacity(
-            limits=attrs.evolve(limits, num_adapters=count, num_adapter_slots=slots),
+            limits=limits,
             vocab_size=self.arch.vocab_size,
             max_model_len=sizing.wanted_context(self.arch, options),
             max_num_batched_tokens=rows,

@@ -82,7 +82,7 @@ class Harness:
         self.rows += rows
         for piece in batch.tile_steps:
             self._encode(piece)
-        if self.scheduler.limits.num_adapters:
+        if self.scheduler.limits.num_adapter_slots:
             for key, slot in zip(batch.sequence_ids, batch.adapter_slots, strict=True):
                 wanted = self.jobs[key].adapter
                 assert (None if slot < 0 else batch.adapters[slot]) == (wanted and wanted.number)

@@ -51,7 +51,7 @@ class Machine(RuleBasedStateMachine):
         blocks = fewest_window_blocks(window + self.spare_rows, 4) + spare_window_blocks
         blocks *= bool(window)
         kinds = {"window": window, "num_window_blocks": blocks, "num_states": states}
-        kinds |= {"num_adapters": len(ADAPTERS), "num_adapter_slots": adapter_slots}
+        kinds |= {"adapter_costs": (0.0, 0.1, 3.0), "num_adapter_slots": adapter_slots}
         self.harness = Harness(*sizes, mostly_cyclic, attention, tower=tower, **kinds)
 
     @rule(
