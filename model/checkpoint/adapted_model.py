@@ -10,6 +10,7 @@ import attrs
 from huggingface_hub import try_to_load_from_cache
 
 from triolet.model.checkpoint.adapter_files import CONFIG_FILE, AdapterFiles, find_adapter
+from triolet.model.checkpoint.hub import plan_download
 from triolet.model.checkpoint.json_files import read_json
 from triolet.model.checkpoint.locate import Checkpoint, find_checkpoint
 from triolet.model.checkpoint.tensors import weight_files
@@ -33,10 +34,28 @@ def find_model(name: str, options: Options) -> tuple[Checkpoint, Options]:
         if (config := _file_of(name, CONFIG_FILE, options.revision)) is None or _is_whole(name):
             raise
         return _with_base(name, config.parent, options)
-    # Some trainers save the base's config and tokenizer beside the adapter.
-    if (Path(name).expanduser() / CONFIG_FILE).exists() and not _is_whole(name):
+    if _is_only_an_adapter(checkpoint):
         return _with_base(name, checkpoint.path, options)
     return _with_adapters(checkpoint, name, options), options
+
+
+def warn_of_other_bases(checkpoint: Checkpoint, name: str) -> None:
+    """For the first rank alone, since the others know the model only by its folder."""
+    if strangers := {each.base for each in checkpoint.adapters if not _are_alike(each.base, name)}:
+        made_for = ", ".join(sorted(strangers))
+        logger.warning("Adapters made for %s are applied to %s.", made_for, name)
+
+
+def _is_only_an_adapter(checkpoint: Checkpoint) -> bool:
+    """Some trainers save the base's config and tokenizer beside the adapter."""
+    folder = checkpoint.path
+    if not (folder / CONFIG_FILE).exists() or _is_whole(str(folder)):
+        return False
+    if checkpoint.hub_name is not None:
+        with suppress(LoadError):
+            plan_download(checkpoint.hub_name, folder)
+            return False
+    return True
 
 
 def _with_base(name: str, folder: Path, options: Options) -> tuple[Checkpoint, Options]:
@@ -63,8 +82,6 @@ def _with_adapters(checkpoint: Checkpoint, name: str, options: ModelOptions) -> 
     adapters = tuple(find_adapter(*module) for module in options.lora_modules)
     for adapter in adapters:
         _check_base(adapter, arch)
-    if strangers := {each.base for each in adapters if not _are_alike(each.base, name)}:
-        logger.warning("Adapters made for %s are applied to %s.", ", ".join(strangers), name)
     return attrs.evolve(checkpoint, adapters=adapters)
 
 
@@ -96,7 +113,7 @@ def _is_whole(name: str) -> bool:
 
 def _file_of(name: str, file: str, revision: str | None) -> Path | None:
     """In a folder, or in what the cache has of a model on the hub."""
-    with suppress(OSError, ValueError):
+    with suppress(OSError, ValueError, RuntimeError):  # the last for another machine's ~user
         if (path := Path(name).expanduser() / file).exists():
             return path
         if isinstance(cached := try_to_load_from_cache(name, file, revision=revision), str):

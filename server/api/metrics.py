@@ -139,7 +139,7 @@ class ServerMetrics(Collector):
     def __init__(self, models: Models, prefix: str) -> None:
         # The chat's default model is first, which is the one that the page shows.
         cores = dict.fromkeys([models.default("generate"), *models.cores])
-        self.of = {core.base: Metrics(core, prefix) for core in cores}
+        self.of = {core.base: Metrics(core.base, prefix) for core in cores}
         self._registry = CollectorRegistry()
         self._registry.register(self)
 

@@ -48,13 +48,16 @@ def chat(
     if url is not None and any(value is not None for value in flags.values()):
         raise click.UsageError("engine flags have no effect with --url")
     options = options_from(EngineOptions, flags)
+    if len(options.lora_modules) > 1:
+        raise click.UsageError("give --lora-modules only the adapter to chat with")
+    adapter = next((name for name, _ in options.lora_modules), None)
     opening = [{"role": "system", "content": system_prompt}] if system_prompt else []
 
     async def run() -> None:
         async with AsyncExitStack() as stack:
             if url is None:
                 engine = open_engine(model or "", **attrs.asdict(options))
-                ask: Ask = partial(_ask_engine, await stack.enter_async_context(engine))
+                ask: Ask = partial(_ask_engine, await stack.enter_async_context(engine), adapter)
             else:
                 base = url.rstrip("/").removesuffix("/v1")
                 ask = partial(_ask_server, base, api_key, model or await first_model(base, api_key))
@@ -70,8 +73,8 @@ def chat(
     leave(0)
 
 
-async def _ask_engine(engine: Engine, messages: Messages, show: Show) -> None:
-    async with engine.generate(messages) as generation:
+async def _ask_engine(engine: Engine, adapter: str | None, messages: Messages, show: Show) -> None:
+    async with engine.generate(messages, model=adapter) as generation:
         async for chunk in generation:
             show(chunk.reasoning, chunk.text, chunk.finish_reason)
 

@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
@@ -11,6 +12,7 @@ import attrs
 import numpy as np
 import trio
 
+from triolet.model.errors import LoadError
 from triolet.model.runtime.interface import Sharing, Vectors
 from triolet.scheduler.batch import Statistics
 from triolet.server.common.errors import RequestError, invalid
@@ -173,6 +175,9 @@ async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIte
 async def open_engines(models: Sequence[tuple[str, EngineOptions]]) -> AsyncIterator[list[Engine]]:
     """Several that share the memory. All are fetched and checked before any is loaded."""
     files = [await _read(*model) for model in models]
+    for name, count in Counter(name for each in files for name in each.names).items():
+        if count > 1:  # an adapter that is given as a model brings its base
+            raise LoadError(f"{name} would be served twice; give it once, with --lora-modules")
     to_come = [index for index, each in enumerate(files) if not each.is_encoder]
     pools, engines = len(to_come), {}
     async with AsyncExitStack() as stack:

@@ -40,10 +40,14 @@ class ModelFiles:
     options: EngineOptions = attrs.field(kw_only=True)  # likewise
     adapters: Mapping[tuple[str, ...], Adapter] = attrs.field(kw_only=True)  # by their names
 
+    @property
+    def names(self) -> list[str]:
+        return [*chain(self.options.names_of(self.name), *self.adapters)]
+
 
 def read_model(name: str, options: EngineOptions) -> ModelFiles:
     # Here, so that the seconds which torch takes to import are not spent on the event loop.
-    from triolet.model.checkpoint.adapted_model import find_model
+    from triolet.model.checkpoint.adapted_model import find_model, warn_of_other_bases
     from triolet.model.runtime.loader import fetch_weights, open_runner
 
     checkpoint, found = find_model(name, options)
@@ -51,6 +55,7 @@ def read_model(name: str, options: EngineOptions) -> ModelFiles:
     if found is not options:  # the names that were given are the adapter's
         names[-1], name = options.names_of(name), checkpoint.adapters[-1].base
         options = attrs.evolve(found, served_model_name=None)
+    warn_of_other_bases(checkpoint, name)
     for each, count in Counter(chain(options.names_of(name), *names)).items():
         if count > 1:
             raise LoadError(f"an adapter is named {each!r}, as is another model; rename it")

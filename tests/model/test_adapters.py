@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from types import SimpleNamespace
 
 import attrs
 import pytest
@@ -22,8 +23,11 @@ from tests.support.oracle import (
     random_prompts,
 )
 from tests.support.packed import save_packed
+from triolet.model.checkpoint import adapted_model, hub
+from triolet.model.checkpoint.adapted_model import find_model
 from triolet.model.runtime import backends
-from triolet.server.engine.engine import Engine, core_of
+from triolet.server.engine.engine import Engine, core_of, open_engines
+from triolet.server.engine.options import EngineOptions
 
 PROMPTS = random_prompts([40, 3, 17])
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
@@ -190,6 +194,44 @@ async def test_a_deeper_base_with_the_same_layers_is_refused(tiny_model, adapter
     deeper = save_tiny(tmp_path, num_hidden_layers=3)
     with pytest.raises(triolet.LoadError, match=f"made for {tiny_model}.*layers is 2, and .* 3"):
         async with triolet.open_engine(deeper, lora_modules=adapters[0]):
+            pass
+
+
+@pytest.mark.parametrize("is_merged", [False, True])
+def test_an_adapter_on_the_hub_with_its_bases_config(
+    tiny_model, adapters, tmp_path, monkeypatch, is_merged
+):
+    def snapshot(*_, dry_run=False, **__):
+        listed = SimpleNamespace(filename="model.safetensors", file_size=1, will_download=True)
+        return [listed] * is_merged if dry_run else tmp_path
+
+    for source in (tiny_model, adapters[0]["few"]):
+        shutil.copytree(source, tmp_path, dirs_exist_ok=True)
+    (tmp_path / "model.safetensors").unlink()
+    monkeypatch.setattr(hub, "snapshot_download", snapshot)
+    checkpoint, _ = find_model("some/adapter", EngineOptions())
+    expected = (tmp_path, 0) if is_merged else (tiny_model, 1)
+    assert (checkpoint.path, len(checkpoint.adapters)) == expected
+
+
+def test_a_gguf_file_beside_an_adapter_is_the_model(adapters, monkeypatch):
+    folder = adapters[0]["few"]
+    found = SimpleNamespace(path=folder / "merged.gguf")
+    monkeypatch.setattr(adapted_model, "find_checkpoint", lambda *_: found)
+    assert find_model(str(folder), EngineOptions())[0] is found
+
+
+def test_only_the_first_rank_warns_of_a_bases_name(tiny_model, adapters, tmp_path, caplog):
+    modules = {"a": edited(adapters[0]["few"], tmp_path / "a", base_model_name_or_path="~no/one")}
+    checkpoint, _ = find_model(str(tiny_model), EngineOptions(lora_modules=modules))
+    assert not caplog.text
+    adapted_model.warn_of_other_bases(checkpoint, "another")
+    assert "made for ~no/one are applied to another" in caplog.text
+
+
+async def test_two_adapters_as_two_models_are_refused_before_either_is_loaded(adapters):
+    with pytest.raises(triolet.LoadError, match="served twice; give it once, with --lora-modules"):
+        async with open_engines([(str(each), EngineOptions()) for each in adapters[0].values()]):
             pass
 
 

@@ -5,6 +5,9 @@ import pytest
 import triolet
 from tests.support.adapters import save_adapter
 from tests.support.server import COMPLETIONS, open_server
+from triolet.server.api.metrics import ServerMetrics
+from triolet.server.api.models import Models
+from triolet.server.engine.engine import core_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")
 
@@ -28,3 +31,6 @@ async def test_model_chooses_an_adapter_and_all_count_as_one_engine(tiny_model, 
         await server.settle()
         assert await server.ended("completed") >= 3
         assert await server.metric("triolet_prefix_cache_hits_total", model_name="base") == 32
+        # As under `triolet serve ADAPTER`, where the adapter is the default.
+        (metrics,) = ServerMetrics(Models([core_of(engine).variants["tuned"]]), "x").of.values()
+        assert metrics._core.name == "base"

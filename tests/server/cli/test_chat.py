@@ -1,10 +1,15 @@
 import signal
 import subprocess
+from contextlib import nullcontext
+from types import SimpleNamespace
+
+from click.testing import CliRunner
 
 from tests.support.fake import FakeRunner, babble, script
 from tests.support.processes import TRIOLET, open_child
 from tests.support.server import open_fake_server
 from tests.support.tokenizer import byte_tokenizer
+from triolet.server.cli import chat
 
 
 async def test_ctrl_c_stops_the_reply_and_keeps_the_conversation():
@@ -44,3 +49,21 @@ async def test_a_model_in_the_same_process(tiny_model):
         assert await child.exit_status() == 0
         await child.process.stdin.aclose()
     assert "Error" not in child.output
+
+
+def test_the_one_adapter_that_is_given_answers(monkeypatch):
+    asked = []
+
+    def generate(messages, model):
+        asked.append(model)
+        raise SystemExit
+
+    engine = SimpleNamespace(generate=generate)
+    monkeypatch.setattr(chat, "open_engine", lambda *_, **__: nullcontext(engine))
+    monkeypatch.setattr(chat, "start_logging", lambda: None)
+    monkeypatch.setattr(chat._Conversation, "run", lambda self: self._ask([], print))
+    words = ["base", "--lora-modules", "a=x"]
+    CliRunner().invoke(chat.chat, words)
+    assert asked == ["a"]
+    refused = CliRunner().invoke(chat.chat, [*words, "--lora-modules", "b=y"])
+    assert "only the adapter to chat with" in refused.output
