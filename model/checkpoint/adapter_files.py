@@ -153,7 +153,7 @@ def _layers_in(tensors: StoredTensors, config: dict[str, Any]) -> dict[str, Fact
         names.setdefault(found[1], {})[found[2]] = tensor
     if not names:
         raise LoadError("it adapts no layer")
-    layers = {}
+    layers: dict[str, Factors] = {}
     for module, own in names.items():
         rank = _setting(config, "r", "rank_pattern", module)
         shapes = [tensors.shape_of(own.get(factor, "")) or () for factor in "AB"]

@@ -94,7 +94,7 @@ class ParameterReader:
             final_norm=self._packer.norm(names.final_norm),
             head=head,
             kv_bound=self._attentions.kv_bound,
-            adapters=self._packer.adapters and self._packer.adapters.pool(),
+            adapters=self._packer.adapters.pool() if self._packer.adapters else None,
         )
 
     def _first_found(self, spellings: Sequence[str], norm_of: Callable[[str], str]) -> str:

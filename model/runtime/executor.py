@@ -76,6 +76,7 @@ class Executor:
 
     def _forward(self, rows: int, decoding: bool) -> Call:
         at, section = sections_of(self.capacity, rows), partial(self.inputs.narrow, 0)
+        pool = self._adapters
         layout = BatchLayout(
             positions=section(at.positions, rows),
             slots=section(at.slots, rows),
@@ -84,7 +85,7 @@ class Executor:
             span_starts=section(at.span_starts, spans_of(self.capacity, rows) + 1),
             decoding=decoding,
             max_length=self.capacity.max_model_len,
-            adapters=self._adapters and self._adapters.rows(self.inputs[at.adapters : at.tokens]),
+            adapters=pool.rows(self.inputs[at.adapters : at.tokens]) if pool else None,
         )
         if self.capacity.limits.num_states:
             states = StateSlots(

@@ -285,7 +285,7 @@ class Loader:
         logit_rows = max(sequences, FEWEST_LOGIT_ROWS)
         attention = self.arch.attention_cost
         limits = Limits(selfcheck.BLOCKS, BLOCK_SIZE, sequences, logit_rows, drafts, attention)
-        costs = tuple(slot_size(each) / self.arch.active_parameters for each in self.adapters)
+        costs = tuple(slot_size(each) / self.shard.arch.active_parameters for each in self.adapters)
         limits = attrs.evolve(limits, adapter_costs=costs, num_adapter_slots=options.adapter_slots)
         return Capacity(
             limits=limits,

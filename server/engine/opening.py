@@ -51,7 +51,7 @@ def read_model(name: str, options: EngineOptions) -> ModelFiles:
     from triolet.model.runtime.loader import fetch_weights, open_runner
 
     checkpoint, found = find_model(name, options)
-    names = [(adapter.name,) for adapter in checkpoint.adapters]
+    names: list[tuple[str, ...]] = [(adapter.name,) for adapter in checkpoint.adapters]
     if found is not options:  # the names that were given are the adapter's
         names[-1], name = options.names_of(name), checkpoint.adapters[-1].base
         options = attrs.evolve(found, served_model_name=None)
