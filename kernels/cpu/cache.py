@@ -42,10 +42,14 @@ class KernelCache:
     function: Any
 
     def load_overload(self, signature: Any, context: Any) -> Any:
-        context.refresh()
         path = self._path(context.codegen())
         try:
-            return compiler.CompileResult._rebuild(context, *pickle.loads(_read(path)))
+            data = _read(path)
+            # Readying Numba's compiler takes half a second, and imports SciPy. Cached code needs
+            # none of it but the runtime, and that only if it allocates.
+            if b"NRT_" in data:
+                context.refresh()
+            return compiler.CompileResult._rebuild(context, *pickle.loads(data))
         except (FileNotFoundError, NotADirectoryError):
             return None
         except Exception as error:  # unpickling may raise anything

@@ -8,13 +8,6 @@ from typing import Any
 
 import attrs
 from torch import Tensor
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import (
-    WeightConverter,
-    WeightRenaming,
-    dot_natural_key,
-    rename_source_key,
-)
 
 from triolet.model.errors import LoadError, one_line
 
@@ -65,6 +58,15 @@ class StoredNames:
 
 def match_names(module: Any, stored: Iterable[str]) -> StoredNames:
     """A quantized layer's codes count as its `weight`."""
+    # Here, since these take a second to import, and our own families need none of them.
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import (
+        WeightConverter,
+        WeightRenaming,
+        dot_natural_key,
+        rename_source_key,
+    )
+
     wanted, transforms = module.state_dict(), get_model_conversion_mapping(module)
     renamings = [each for each in transforms if isinstance(each, WeightRenaming)]
     converters = [each for each in transforms if isinstance(each, WeightConverter)]

@@ -38,6 +38,11 @@ def never_wait_for_output() -> None:
     atexit.register(_flush)  # for the traceback of an exception that nothing caught
 
 
+def defer_collections() -> None:
+    """Until `tune_interpreter`. Imports make a million objects, of which few are garbage."""
+    gc.set_threshold(YOUNG_OBJECTS)
+
+
 def tune_interpreter() -> None:
     """For when the model has loaded."""
     # Or each full collection would walk all of torch.

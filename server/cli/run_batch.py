@@ -14,6 +14,7 @@ from triolet.server.batch.lines import BatchError, Line, read_lines
 from triolet.server.cli.flags import flags_of
 from triolet.server.cli.models import WithNames, models_from
 from triolet.server.cli.process import (
+    defer_collections,
     fail,
     leave,
     never_wait_for_output,
@@ -53,6 +54,7 @@ def run_batch(model: tuple[str, ...], input_file: Path, output_file: Path, **fla
     if output_file.exists() and output_file.samefile(input_file):
         raise click.UsageError("the input and the output are the same file")
     start_logging()
+    defer_collections()
     never_wait_for_output()
     try:
         status = trio.run(_run, chosen, input_file, output_file)

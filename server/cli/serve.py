@@ -18,6 +18,7 @@ from triolet.server.api.options import ApiOptions
 from triolet.server.cli.flags import flags_of, options_from
 from triolet.server.cli.models import WithNames, models_from
 from triolet.server.cli.process import (
+    defer_collections,
     fail,
     leave,
     never_wait_for_output,
@@ -55,6 +56,7 @@ def serve(model: tuple[str, ...], log_level: str, **flags: Any) -> None:
         options_from(ApiOptions, flags),
     )
     start_logging(log_level)
+    defer_collections()
     _raise_descriptor_limit()
     first, options = process.models[0]
     try:

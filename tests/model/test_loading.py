@@ -188,7 +188,7 @@ async def test_the_command_ends_with_one_line_and_status_1():
         assert child.output == "Error: ./nowhere is not a folder or a GGUF file\n"
 
 
-def test_help_imports_no_torch_and_embedding_no_http_stack(tiny_model):
+def test_help_imports_no_torch_and_embedding_only_what_it_needs(tiny_model):
     program = f"""
 import sys, trio, triolet, triolet.server.cli.main
 assert "torch" not in sys.modules
@@ -197,5 +197,8 @@ async def main():
         await engine.complete("a", triolet.Sampling(max_tokens=1))
 trio.run(main)
 assert not {{"quart", "hypercorn"}} & sys.modules.keys()
+# These take seconds, and are for other kinds of model.
+slow = {{"torch._dynamo", "transformers.modeling_utils", "transformers.masking_utils", "gguf"}}
+assert not (found := slow & sys.modules.keys()), found
 """
     subprocess.run([sys.executable, "-c", program], check=True)

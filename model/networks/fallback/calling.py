@@ -13,7 +13,6 @@ from typing import Any, Protocol
 
 import torch
 from torch import Tensor
-from transformers import AttentionInterface, AttentionMaskInterface
 
 IMPLEMENTATION = "triolet"
 
@@ -38,8 +37,14 @@ def _attend(
     return _interceptor.get().attend(module, query, key, value, attention_mask, **settings), None
 
 
-AttentionInterface.register(IMPLEMENTATION, _attend)
-AttentionMaskInterface.register(IMPLEMENTATION, lambda **given: _interceptor.get().mask(**given))
+def register_attention() -> None:
+    """Before a module is built, and no sooner: transformers takes seconds to import these."""
+    from transformers import AttentionInterface, AttentionMaskInterface
+
+    AttentionInterface.register(IMPLEMENTATION, _attend)
+    AttentionMaskInterface.register(
+        IMPLEMENTATION, lambda **given: _interceptor.get().mask(**given)
+    )
 
 
 class PassingCache:

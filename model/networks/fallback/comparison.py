@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from transformers.masking_utils import eager_mask
 
 from triolet.kernels.interface import BLOCK_SIZE, BatchLayout
 from triolet.model.errors import LoadError, one_line
@@ -40,6 +39,8 @@ class _WidenedAttention:
 
     def mask(self, **settings: Any) -> Any:
         settings["dtype"] = torch.float32
+        from transformers.masking_utils import eager_mask  # here, since it imports torch's compiler
+
         return eager_mask(**settings)
 
     def attend(

@@ -15,7 +15,7 @@ from transformers import (
 )
 
 from triolet.model.errors import LoadError, one_line
-from triolet.model.networks.fallback.calling import IMPLEMENTATION
+from triolet.model.networks.fallback.calling import IMPLEMENTATION, register_attention
 
 # These choose code, perhaps from the hub, or the form of the outputs. None changes a result.
 _IGNORED = {
@@ -72,6 +72,7 @@ def module_class(config: Any) -> Any:
 
 def build_module(config: Any, dtype: torch.dtype) -> Any:
     """Its buffers are filled in, as `from_pretrained` fills them. Its parameters hold nothing."""
+    register_attention()
     with torch.device("meta"):
         module = module_class(config)._from_config(
             copy.deepcopy(config),

@@ -7,10 +7,9 @@ from typing import Any, Literal
 
 import attrs
 import torch
+import transformers
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from transformers import PreTrainedModel
-from transformers.pytorch_utils import Conv1D
 
 from triolet.model.errors import LoadError, one_line
 from triolet.model.networks.fallback.attention_survey import AttentionCall, AttentionSurvey
@@ -137,7 +136,7 @@ def _around_attention(
     return [
         name
         for name, part in parts.items()
-        if isinstance(part, PreTrainedModel) and name in called
+        if isinstance(part, transformers.PreTrainedModel) and name in called
         if all(is_within(call.layer, name) for call in calls)
     ]
 
@@ -169,6 +168,6 @@ def _role(
         return "experts"
     if own == "weight" and isinstance(owner, nn.Linear) and uses <= {"linear", "T"}:
         return "linear"
-    if own == "weight" and isinstance(owner, Conv1D) and uses <= {"addmm"}:
+    if own == "weight" and isinstance(owner, transformers.Conv1D) and uses <= {"addmm"}:
         return "transposed"
     return "table" if "embedding" in uses and uses <= {"embedding", "linear"} else "plain"

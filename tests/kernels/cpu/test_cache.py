@@ -5,6 +5,7 @@ import resource
 import shutil
 
 import pytest
+from numba.core.base import BaseContext
 
 from triolet.kernels.cpu import cache, compiling
 
@@ -45,6 +46,12 @@ def one_line(caplog):
     assert (record.levelname, record.exc_info) == ("WARNING", None)
     assert "\n" not in record.message
     return record.message
+
+
+def test_cached_kernels_load_without_readying_the_compiler(folder, monkeypatch):
+    start()
+    monkeypatch.delattr(BaseContext, "refresh")
+    assert start() == 2
 
 
 def with_a_hole(data):
