@@ -25,6 +25,7 @@ class BlockForm:
     has_mins: bool = False
     table: tuple[int, ...] | None = None
     has_bfloat16: bool = False  # scales and mins are otherwise float16
+    has_four_bit_subs: bool = False  # sub-scales and sub-mins are from 0 to 15
 
     @property
     def has_subs(self) -> bool:
@@ -44,7 +45,7 @@ BLOCK_FORMS = {
     "Q5_1": BlockForm(bits=5, has_mins=True),
     "IQ4_NL": BlockForm(bits=4, table=_IQ4_TABLE),
     "MXFP4": BlockForm(bits=4, table=FP4_TABLE, has_bfloat16=True),
-    "Q2_K": BlockForm(bits=2, group=16, block=256, has_mins=True),
+    "Q2_K": BlockForm(bits=2, group=16, block=256, has_mins=True, has_four_bit_subs=True),
     "Q3_K": BlockForm(bits=3, zero=4, group=16, block=256),
     "Q4_K": BlockForm(bits=4, block=256, has_mins=True),
     "Q5_K": BlockForm(bits=5, block=256, has_mins=True),

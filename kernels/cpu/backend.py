@@ -18,6 +18,7 @@ from triolet.kernels.cpu.memory import Arena, allocate
 from triolet.kernels.cpu.packing import Panels, pack
 from triolet.kernels.cpu.pool import Operation, Pool, Program
 from triolet.kernels.cpu.pooling import pool_rows
+from triolet.kernels.cpu.quantizing import quantize
 from triolet.kernels.cpu.recurrence import convolve
 from triolet.kernels.cpu.routing import combine, route
 from triolet.kernels.interface import (
@@ -50,12 +51,15 @@ class CpuKernels:
         self._captured: list[Operation | Callable[[], None]] | None = None
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Panels:
-        return pack([weight], bias, self._arena)
+        return pack([weight], bias, self._arena, self._pool)
 
     def pack_experts(
         self, weights: Sequence[Tensor | Quantized], biases: Tensor | None = None
     ) -> Panels:
-        return pack(weights, biases, self._arena)
+        return pack(weights, biases, self._arena, self._pool)
+
+    def quantize(self, weight: Tensor, bits: int, shares: tuple[float, ...]) -> Quantized:
+        return quantize(weight, bits, shares, self._pool)
 
     def new_cache(self, blocks: int, attention: Attention, dtype: torch.dtype) -> kv_cache.Cache:
         return kv_cache.new_cache(blocks, attention, dtype)

@@ -3,17 +3,17 @@
 A block is 32 scales, 32 mins if it has any, and its slices of 32 inputs. A slice is its groups'
 sub-scales, their sub-mins, and then the planes of its codes. It holds 16 vectors, each with four
 inputs of 16 outputs: vector v has inputs from v // 2 * 4, for half v % 2 of the panel. Vectors
-share a line of 64 bytes, the first in the lowest bits.
+share a line of 64 bytes, the first in the lowest bits. A sub-min of four bits is in the high half
+of its sub-scale's byte.
 """
 
 import attrs
-import torch
-from torch import Tensor
-from torch.nn.functional import pad
+import numpy as np
 
 from triolet.kernels.block_forms import BLOCK_FORMS, SLICE, BlockForm
 from triolet.kernels.cpu.simd import LANES
 from triolet.kernels.cpu.tiles import FIRST_BLOCK_FORM, PANEL
+from triolet.kernels.cpu.transposing import Part, Places
 from triolet.kernels.interface import Quantized
 
 LINE = 4 * LANES
@@ -29,11 +29,15 @@ class BlockLayout:
         return MINS_AT * (1 + self.form.has_mins)
 
     @property
-    def sub_mins_at(self) -> int:
+    def _subs_bytes(self) -> int:
         return PANEL * SLICE // self.form.group * self.form.has_subs
 
+    @property
+    def sub_mins_at(self) -> int:
+        return self._subs_bytes * (self.form.has_mins and not self.form.has_four_bit_subs)
+
     def plane_at(self, lowest_bit: int) -> int:
-        return self.sub_mins_at * (1 + self.form.has_mins) + lowest_bit * PANEL * SLICE // 8
+        return self.sub_mins_at + self._subs_bytes + lowest_bit * PANEL * SLICE // 8
 
     @property
     def slice_bytes(self) -> int:
@@ -48,33 +52,27 @@ LAYOUTS = dict(enumerate(map(BlockLayout, BLOCK_FORMS.values()), FIRST_BLOCK_FOR
 FORM_OF_BLOCKS = {layout.form: number for number, layout in LAYOUTS.items()}
 
 
-def block_parts(weight: Quantized, rows: slice) -> list[Tensor]:
-    """What each block holds, in order; each part is [panels, blocks, ...]."""
-    form = weight.blocks
-    assert form is not None
+def block_parts(weight: Quantized) -> list[Part]:
+    assert weight.blocks is not None
+    form, layout = weight.blocks, BlockLayout(weight.blocks)
+    blocks = np.arange(weight.codes.shape[1] // form.block) * layout.block_bytes
+    slices = layout.slices_at + np.arange(form.block // SLICE) * layout.slice_bytes
 
-    def in_panels(matrix: Tensor) -> Tensor:
-        own = matrix[rows]
-        own = pad(own, (0, 0, 0, -len(own) % PANEL)) if len(own) % PANEL else own
-        return own.reshape(-1, PANEL, own.shape[1])
+    def in_each_slice(start: int, lines: int, line_bytes: int) -> Places:
+        return (
+            blocks[:, None, None] + slices[:, None] + start + np.arange(lines) * line_bytes
+        ).ravel()
 
-    words = in_panels(weight.codes).contiguous().view(torch.int32)
-    subs = [in_panels(each).mT for each in (weight.sub_scales, weight.sub_mins) if each is not None]
-    parts = [*subs, *(_plane(words, *plane) for plane in form.planes)]
-    inputs, panels = weight.codes.shape[1], len(words)
-    slices = [
-        each.contiguous().view(torch.uint8).view(panels, inputs // SLICE, -1) for each in parts
-    ]
-    scales = [in_panels(each).mT for each in (weight.scales, weight.mins) if each is not None]
-    return [*scales, torch.cat(slices, dim=2).view(panels, inputs // form.block, -1)]
-
-
-def _plane(words: Tensor, lowest_bit: int, width: int) -> Tensor:
-    """From [panels, 32 outputs, words of four codes] to [panels, lines, 16 words]."""
-    steps = 4 // width  # in a line
-    fields = (words >> lowest_bit).bitwise_and_((2**width - 1) * 0x01010101)
-    fields = fields.view(len(words), 2, LANES, -1, steps)
-    lines = fields[:, 0, :, :, 0].clone()
-    for vector in range(1, 2 * steps):
-        lines |= fields[:, vector % 2, :, :, vector // 2] << vector * width
-    return lines.mT
+    parts = [Part(weight.scales, 2, blocks)]
+    if weight.mins is not None:
+        parts.append(Part(weight.mins, 2, blocks + MINS_AT))
+    sub_scales, sub_mins = weight.sub_scales, weight.sub_mins
+    if form.has_four_bit_subs and sub_scales is not None and sub_mins is not None:
+        sub_scales, sub_mins = sub_scales | sub_mins << 4, None
+    for subs, start in ((sub_scales, 0), (sub_mins, layout.sub_mins_at)):
+        if subs is not None:
+            parts.append(Part(subs, 1, in_each_slice(start, SLICE // form.group, PANEL)))
+    for lowest_bit, width in form.planes:
+        lines = in_each_slice(layout.plane_at(lowest_bit), width * PANEL * SLICE // 8 // LINE, LINE)
+        parts.append(Part(weight.codes, 4, lines, width=width, lowest_bit=lowest_bit))
+    return parts

@@ -92,7 +92,11 @@ class _Block:
             scales = tile.load_floats(FLOAT16, self._start, place)
         if not self._form.has_subs:
             return scales
-        return b.fmul(scales, b.sitofp(tile.load(own, I8, 1, subs_at + LANES * half), tile.floats))
+        subs = b.sext(tile.load(own, I8, 1, subs_at + LANES * half), self._integers)
+        if self._form.has_four_bit_subs:
+            subs = b.lshr(subs, constant(subs, 4 if scales_at == MINS_AT else 0))
+            subs = b.and_(subs, constant(subs, 15))
+        return b.fmul(scales, b.sitofp(subs, tile.floats))
 
     def _dot_products(self, own: Any, x: Any, group: int) -> list[list[Any]]:
         """int32 for each row and half."""

@@ -54,6 +54,7 @@ def _embed_blocks(number: int) -> Task:
     block_bytes, slices_at, slice_bytes = layout.block_bytes, layout.slices_at, layout.slice_bytes
     block, group, sub_mins_at = form.block, form.group, layout.sub_mins_at
     has_subs, has_mins, has_bfloat16 = form.has_subs, form.has_mins, form.has_bfloat16
+    has_four_bit_subs = form.has_four_bit_subs
     planes = tuple((lowest, width, layout.plane_at(lowest)) for lowest, width in form.planes)
     values = tuple(form.table or range(-form.zero, 2**form.bits - form.zero))
 
@@ -72,7 +73,10 @@ def _embed_blocks(number: int) -> Task:
             least, sub = np.float32(0), depth % SLICE // group * PANEL + column
             if has_mins:
                 least = half_to_float(pointer(start + MINS_AT, np.uint16)[column])
-            if has_subs:
+            if has_four_bit_subs:
+                scale *= np.float32(own[sub] & 15)
+                least *= np.float32(own[sub] >> 4 & 15)
+            elif has_subs:
                 scale *= np.float32(own[sub])
                 least *= np.float32(own[sub_mins_at + sub])
             value = scale * np.float32(values[code]) - least

@@ -1,8 +1,10 @@
 """Lays a matrix out in panels of 32 outputs, in the order in which the tiles read it."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import attrs
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
@@ -13,9 +15,11 @@ from triolet.kernels.cpu.block_layout import FORM_OF_BLOCKS, LAYOUTS, block_part
 from triolet.kernels.cpu.float_tiles import FP8_GAIN, HEADER_BYTES, LINE_BYTES
 from triolet.kernels.cpu.integer_tiles import GROUP, GROUP_BYTES, INT8_OFFSET, run_of
 from triolet.kernels.cpu.memory import Arena
+from triolet.kernels.cpu.pool import Pool, Program
 from triolet.kernels.cpu.simd import LANES
 from triolet.kernels.cpu.table_codes import PREFACE_BYTES, TABLE_AT
 from triolet.kernels.cpu.tiles import PANEL
+from triolet.kernels.cpu.transposing import Part, transpose
 from triolet.kernels.interface import Quantized
 
 FORM_OF = {
@@ -27,7 +31,6 @@ FORM_OF = {
     torch.uint8: tiles.SCALED_INT4,
 }
 _TABLE_FORM_OF = {torch.float8_e4m3fn: tiles.TABLE_E4M3, torch.float8_e8m0fnu: tiles.TABLE_E8M0}
-SLAB = 32 * PANEL  # outputs rearranged at a time, which bounds the temporary copies
 
 
 @attrs.frozen
@@ -42,7 +45,9 @@ class Panels:
     order: Tensor | None  # int32 [experts or 1, inputs]
 
 
-def pack(weights: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Arena) -> Panels:
+def pack(
+    weights: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Arena, pool: Pool
+) -> Panels:
     first = weights[0]
     stored = first.codes if isinstance(first, Quantized) else first
     form, (outputs, inputs) = FORM_OF[stored.dtype], stored.shape
@@ -63,11 +68,8 @@ def pack(weights: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Aren
         orders.append(weight.order if isinstance(weight, Quantized) else None)
         if isinstance(weight, Quantized) and preface:
             _write_prefaces(panels, weight, form)
-        for start in range(0, outputs, SLAB):
-            parts = _group_parts(weight, slice(start, start + SLAB), form, group)
-            as_bytes = [part.flatten(2).contiguous().view(torch.uint8) for part in parts]
-            own = slice(start // PANEL, (start + SLAB) // PANEL)
-            panels[own, preface:] = torch.cat(as_bytes, dim=2).flatten(1)
+        parts = _parts(weight, form, groups, group)
+        pool.run(Program([transpose(panels[:, preface:], part) for part in parts]))
     biases = torch.zeros(len(weights), round_up(outputs, PANEL))
     biases[:, :outputs] = 0 if bias is None else bias
     return Panels(form, outputs, inputs, groups, group, data, biases, _orders(orders, inputs))
@@ -92,34 +94,31 @@ def _orders(orders: list[Tensor | None], inputs: int) -> Tensor | None:
     return torch.stack([torch.arange(inputs) if order is None else order for order in orders]).int()
 
 
-def _in_groups(matrix: Tensor, group: int) -> Tensor:
-    """Zero-padded, as [panels, groups, inputs of a group, 32 outputs]."""
-    outputs, inputs = matrix.shape
-    padded = pad(matrix, (0, -inputs % group, 0, -outputs % PANEL))
-    return padded.reshape(-1, PANEL, padded.shape[1] // group, group).permute(0, 2, 3, 1)
+def _parts(weight: Tensor | Quantized, form: int, groups: int, group: int) -> list[Part]:
+    if isinstance(weight, Quantized) and weight.blocks is not None:
+        return block_parts(weight)
+    starts, filled = np.arange(groups) * _group_bytes(form, group), 0
 
+    def part(matrix: Tensor, columns: int = 1, run: int = 1, **how: Any) -> Part:
+        """What comes next in each group: so many columns, a run of them to a word."""
+        nonlocal filled
+        word = run * matrix.itemsize
+        line_bytes = word * (LANES if how.get("width") else PANEL)
+        lines = filled + np.arange(columns // run) * line_bytes
+        filled += len(lines) * line_bytes
+        return Part(matrix, word, np.add.outer(starts, lines).ravel(), **how)
 
-def _group_parts(weight: Tensor | Quantized, rows: slice, form: int, group: int) -> list[Tensor]:
-    """What each group holds, in order; each part is [panels, groups, ...]."""
     if not isinstance(weight, Quantized):
-        lines = _in_groups(weight[rows], group)
-        if form == tiles.BFLOAT16:
-            lines = torch.stack([lines[..., :LANES], lines[..., LANES:]], dim=-1)
-        return [lines]
-    if weight.blocks is not None:
-        return block_parts(weight, rows)
-    codes = _in_groups(weight.codes[rows].view(torch.uint8), group)
-    scales = weight.scales[rows]
-    scales = _in_groups(scales.view(torch.uint8) if scales.itemsize == 1 else scales, 1)
+        return [part(weight, group, alternates=form == tiles.BFLOAT16)]
+    codes, scales, zeros, run = weight.codes, weight.scales, weight.zeros, run_of(form)
     if form in (tiles.SCALED_INT8, tiles.SCALED_FP8):
-        return [scales.float() * (FP8_GAIN if form == tiles.SCALED_FP8 else 1), codes]
-    runs = codes.unflatten(2, (-1, run_of(form))).transpose(3, 4)
+        gain = FP8_GAIN if form == tiles.SCALED_FP8 else 1
+        return [part(scales.float() * gain), part(codes, group)]
     if form == tiles.INT8:
-        return [runs + INT8_OFFSET, scales]
-    nibbles = runs[..., :LANES, :] | runs[..., LANES:, :] << 4
-    if weight.zeros is None:
-        return [scales.float() if form == tiles.TABLE_FLOAT32 else scales, nibbles]
-    zeros = _in_groups(weight.zeros[rows], 1)
-    return (
-        [nibbles, scales, zeros] if form == tiles.INT4 else [scales.float(), zeros.half(), nibbles]
-    )
+        return [part(codes, group, run, flip=INT8_OFFSET), part(scales)]
+    if zeros is None:
+        scales = scales.float() if form == tiles.TABLE_FLOAT32 else scales
+        return [part(scales), part(codes, group, run, width=4)]
+    if form == tiles.INT4:
+        return [part(codes, group, run, width=4), part(scales), part(zeros)]
+    return [part(scales.float()), part(zeros.half()), part(codes, group, run, width=4)]

@@ -16,7 +16,7 @@ from triolet.model.networks.pipeline import LayerNorm
 from triolet.model.networks.rotary import plain_rotary_table
 from triolet.model.networks.step import Matrix, Projection
 from triolet.model.options import Quantization
-from triolet.model.quantization.quantize import quantize
+from triolet.model.quantization.quantize import quantize_for
 
 
 def pack_matrix(
@@ -27,7 +27,7 @@ def pack_matrix(
     quantization: Quantization | None,
 ) -> Matrix:
     if quantization is not None:
-        return kernels.pack(quantize(weight.to(kernels.device), quantization), bias)
+        return kernels.pack(quantize_for(kernels, weight, quantization), bias)
     return kernels.pack(weight.to(dtype or weight.dtype), bias)
 
 

@@ -30,7 +30,7 @@ from triolet.model.networks.fallback.norms import fuse_norm
 from triolet.model.networks.fallback.packed import PackedMatrix, PackedWeight, call_kernels_directly
 from triolet.model.networks.fallback.survey import is_within
 from triolet.model.options import Quantization
-from triolet.model.quantization.quantize import quantize
+from triolet.model.quantization.quantize import quantize_for
 
 _NUMBERS = (*FLOATS, torch.int32, torch.int64)
 # Stored masks and angles, and the extra layers that some models have for drafting.
@@ -161,7 +161,7 @@ class ModuleReader:
         if isinstance(weight, Quantized):
             return weight
         if quantization is not None:
-            return quantize(weight.to(self._kernels.device), quantization)
+            return quantize_for(self._kernels, weight, quantization)
         return weight.to(self._dtype or weight.dtype)
 
     def _weight(self, name: str) -> Weight:

@@ -13,7 +13,7 @@ from triolet.model.checkpoint.linear_reader import LinearReader, Weight, WeightS
 from triolet.model.networks.architecture import Architecture
 from triolet.model.networks.step import Projection
 from triolet.model.options import Quantization
-from triolet.model.quantization.quantize import quantize
+from triolet.model.quantization.quantize import quantize_for
 from triolet.model.quantization.regroup import stack
 
 
@@ -112,5 +112,5 @@ class Packer:
         if isinstance(weight, Quantized):
             return weight
         if self.quantization is not None:
-            return quantize(weight.to(self.kernels.device), self.quantization)
+            return quantize_for(self.kernels, weight, self.quantization)
         return weight.to(self.dtype or weight.dtype)

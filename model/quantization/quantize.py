@@ -1,16 +1,32 @@
 """Quantizes a matrix at load, in groups of 32 inputs."""
 
+from typing import Any, Protocol, cast, runtime_checkable
+
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from triolet.kernels.interface import Quantized
+from triolet.kernels.interface import Kernels, Quantized
 
 GROUP = 32
 SLAB = 2**19  # weights at a time, so that the float32 copies stay in the processor's cache
 BYTES_PER_WEIGHT = {"int8": 1 + 2 / GROUP, "int4": 0.5 + 3 / GROUP}
 # With four bits, clipping a group's extremes often costs less than the finer steps gain.
 _SHARES_OF_RANGE = (1.0, 0.94, 0.88)
+
+
+@runtime_checkable
+class Quantizer(Protocol):
+    """Kernels that have a faster way to do what `quantize` does."""
+
+    def quantize(self, weight: Tensor, bits: int, shares: tuple[float, ...]) -> Quantized: ...
+
+
+def quantize_for(kernels: Kernels[Any, Any], weight: Tensor, kind: str) -> Quantized:
+    if issubclass(type(kernels), Quantizer):  # by its class: a wrapper answers to any name
+        bits = 8 if kind == "int8" else 4
+        return cast(Quantizer, kernels).quantize(weight, bits, _SHARES_OF_RANGE)
+    return quantize(weight.to(kernels.device), kind)
 
 
 def quantize(weight: Tensor, kind: str) -> Quantized:

@@ -58,8 +58,7 @@ def test_the_same_bits_at_every_tile_height_and_in_the_size_of_the_file(kernels,
     together = product(kernels, x, packed, 64)
     for rows in range(1, 8):
         assert torch.equal(product(kernels, x[-rows:], packed, 64), together[-rows:])
-    most = 1.2 if name == "Q2_K" else 1.06  # its sub-scales and sub-mins take a byte each
-    assert packed.data.numel() <= most * random_blocks(name, 64, 512).numel()
+    assert packed.data.numel() <= 1.06 * random_blocks(name, 64, 512).numel()
 
 
 @pytest.mark.parametrize("name", ["Q5_0", "Q6_K", "IQ4_XS"])

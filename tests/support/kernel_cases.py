@@ -24,8 +24,9 @@ from triolet.kernels.interface import (
     SamplePlan,
     Samples,
 )
-from triolet.kernels.plain import PlainKernels
+from triolet.kernels.plain import PlainKernels, dequantize
 from triolet.kernels.plain_attention import PlainCache
+from triolet.model.quantization.quantize import quantize, quantize_for
 from triolet.model.runtime.interface import bad_words
 
 PLAIN = PlainKernels(torch.device("cpu"), torch.float32)
@@ -93,6 +94,17 @@ def agree(kernels, run, tolerance=1e-4):
     tolerance = max(tolerance, getattr(kernels, "tolerance", 0))
     torch.testing.assert_close(ours, expected, atol=tolerance, rtol=tolerance)
     return ours
+
+
+def check_quantize(kernels, form, kind):
+    weight = random_weight(form, 70, 500)  # more than one task, and a last group that is short
+    weight[0], weight[1], weight[2], weight[3] = 0, weight[1].abs(), -weight[2].abs(), 1e-7
+    ours, theirs = quantize_for(kernels, weight, kind), quantize(weight, kind)
+    # With four bits, the order of a sum can move a scale to the next float16.
+    assert (ours.codes != theirs.codes).float().mean() <= (0 if kind == "int8" else 1e-3)
+    assert kind == "int8" or torch.equal(ours.zeros, theirs.zeros)
+    errors = [(dequantize(each) - weight).norm(dim=1) for each in (ours, theirs)]
+    torch.testing.assert_close(*errors, rtol=1e-3, atol=0)
 
 
 def check_matmul(kernels, form, rows, outputs, inputs, group=48):

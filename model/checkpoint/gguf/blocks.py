@@ -15,6 +15,8 @@ from triolet.kernels.interface import Quantized
 
 Fields = dict[str, Tensor]  # those of `Quantized`, each with a row for every block
 
+_WORDS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
+
 
 def unpack(rows: Tensor, kind: Type, columns: range) -> Quantized | None:
     """Some columns of a matrix's bytes. None if they begin or end inside a group."""
@@ -39,15 +41,31 @@ def unpack(rows: Tensor, kind: Type, columns: range) -> Quantized | None:
 
 def _spread(data: Tensor, bits: int, run: int) -> Tensor:
     """Each `run` bytes hold several runs of values, the first in their lowest bits."""
-    runs = data.unflatten(1, (-1, run))
-    out = torch.empty(*runs.shape[:2], 8 // bits, run, dtype=torch.uint8)
-    for index in range(8 // bits):
-        torch.bitwise_right_shift(runs, index * bits, out=out[:, :, index])
-    return out.bitwise_and_(2**bits - 1).flatten(1)
+    count, mask = 8 // bits, 2**bits - 1
+    if run == 1:  # eight bytes at most, so one lookup spreads a byte
+        table = (torch.arange(256)[:, None] >> torch.arange(0, 8, bits) & mask).byte()
+        words = table.view(_WORDS[count]).flatten().index_select(0, data.int().flatten())
+        return words.view(torch.uint8).view(len(data), -1)
+    # Runs are too short for torch's vector loops, so the bytes are shifted in words.
+    runs = _copy(data).view(-1, run).view(_WORDS[min(run, 8)])
+    out = runs.new_empty(len(runs), count, runs.shape[1])
+    for index in range(count):
+        torch.bitwise_right_shift(runs, index * bits, out=out[:, index])
+    return out.view(torch.uint8).bitwise_and_(mask).view(len(data), -1)
+
+
+def _joined(low: Tensor, high: Tensor, low_bits: int) -> Tensor:
+    """In place, since it takes longer to get fresh memory than to fill it."""
+    return low.add_(high, alpha=2**low_bits)
+
+
+def _copy(data: Tensor) -> Tensor:
+    """Aligned for any type, as the file's own bytes need not be."""
+    return data.clone(memory_format=torch.contiguous_format)
 
 
 def _half(data: Tensor) -> Tensor:
-    return data.clone(memory_format=torch.contiguous_format).view(torch.float16)
+    return _copy(data).view(torch.float16)
 
 
 def _q8_0(blocks: Tensor) -> Fields:
@@ -57,7 +75,7 @@ def _q8_0(blocks: Tensor) -> Fields:
 def _small(blocks: Tensor, has_mins: bool = False, has_fifth_bits: bool = False) -> Fields:
     fields = {"codes": _spread(blocks[:, -16:], 4, 16), "scales": _half(blocks[:, :2])}
     if has_fifth_bits:
-        fields["codes"] |= _spread(blocks[:, -20:-16], 1, 1) << 4
+        fields["codes"] = _joined(fields["codes"], _spread(blocks[:, -20:-16], 1, 1), 4)
     if has_mins:  # these types add theirs
         fields["mins"] = -_half(blocks[:, 2:4])
     return fields
@@ -78,17 +96,17 @@ def _q2_k(blocks: Tensor) -> Fields:
 def _q3_k(blocks: Tensor) -> Fields:
     high, low, sub_low, sub_high, scale = blocks.split([32, 64, 8, 4, 2], dim=1)
     return {
-        "codes": _spread(low, 2, 32) | _spread(high, 1, 32) << 2,
+        "codes": _joined(_spread(low, 2, 32), _spread(high, 1, 32), 2),
         "scales": _half(scale),
         "sub_scales": (_spread(sub_low, 4, 8) | _spread(sub_high, 2, 4) << 4).char() - 32,
     }
 
 
 def _q4_k_or_q5_k(blocks: Tensor) -> Fields:
-    scale, least, scales, mins, rest = blocks[:, :16].split([2, 2, 4, 4, 4], dim=1)
+    scale, least, scales, mins, rest = map(_copy, blocks[:, :16].split([2, 2, 4, 4, 4], dim=1))
     codes = _spread(blocks[:, -128:], 4, 32)
     if (high := blocks[:, 16:-128]).numel():
-        codes |= _spread(high, 1, 32) << 4
+        codes = _joined(codes, _spread(high, 1, 32), 4)
     # Of eight numbers of six bits, the last four keep their top bits above the first four.
     return {
         "codes": codes,
@@ -101,7 +119,7 @@ def _q4_k_or_q5_k(blocks: Tensor) -> Fields:
 
 def _q6_k(blocks: Tensor) -> Fields:
     low, high, subs, scale = blocks.split([128, 64, 16, 2], dim=1)
-    codes = _spread(low, 4, 64) | _spread(high, 2, 32) << 4
+    codes = _joined(_spread(low, 4, 64), _spread(high, 2, 32), 4)
     return {"codes": codes, "scales": _half(scale), "sub_scales": subs.view(torch.int8)}
 
 

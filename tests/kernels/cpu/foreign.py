@@ -24,7 +24,7 @@ TARGETS = {
     "neon": ("aarch64-linux-gnu", "neoverse-n1", "neon dotprod"),
 }
 ALL = ["tests/kernels/cpu/test_operations.py", "tests/kernels/test_matmul_forms.py"]
-ALL += ["tests/kernels/test_block_forms.py"]
+ALL += ["tests/kernels/test_block_forms.py", "tests/kernels/cpu/test_loading_kernels.py"]
 DOTS = ("vpdpbusd", "sdot")
 
 
@@ -78,6 +78,7 @@ def main(name, scope="some"):
                 cases.check_matmul(kernels, form, rows, outputs=70, inputs=100)
         if name != "avx512":  # its permutation runs only where it is the processor's own
             cases.check_matmul(kernels, "nvfp4", 3, outputs=70, inputs=100)
+        cases.check_quantize(kernels, "bfloat16", "int4")
         cases.check_attention(kernels, 3, torch.float16, 2e-3)
     if scope == "all" and pytest.main(["-q", "-k", "numba and not denormals", *ALL]):
         sys.exit(1)
