@@ -44,7 +44,7 @@ def _spread(data: Tensor, bits: int, run: int) -> Tensor:
     count, mask = 8 // bits, 2**bits - 1
     if run == 1:  # eight bytes at most, so one lookup spreads a byte
         table = (torch.arange(256)[:, None] >> torch.arange(0, 8, bits) & mask).byte()
-        words = table.view(_WORDS[count]).flatten().index_select(0, data.int().flatten())
+        words: Tensor = table.view(_WORDS[count]).flatten().index_select(0, data.int().flatten())
         return words.view(torch.uint8).view(len(data), -1)
     # Runs are too short for torch's vector loops, so the bytes are shifted in words.
     runs = _copy(data).view(-1, run).view(_WORDS[min(run, 8)])
