@@ -16,6 +16,7 @@ from triolet.model.networks.layers.latent_attention import LatentAttention
 from triolet.model.networks.rotary import query_scales, rotary_table
 from triolet.model.networks.shard import Shard
 from triolet.model.networks.step import Projection
+from triolet.model.quantization.regroup import take_outputs
 
 LATENT_EPS = 1e-6  # DeepSeek's norms of latents do not take rms_norm_eps
 ROTATION_GAIN = 3  # rotating less than triples an element's bound
@@ -174,8 +175,11 @@ def _layer_bound(
 
 
 def _output_bounds(stored: Weight, bias: Tensor | None, norm: Norm) -> Tensor:
-    weight = as_floats(stored).to(norm.weight.device, torch.float32)
-    bounds: Tensor = (weight * norm.weight).norm(dim=1) * weight.shape[1] ** 0.5
-    bounds += 0 if norm.bias is None else (weight @ norm.bias).abs()
+    bounds = norm.weight.new_empty(len(stored if isinstance(stored, Tensor) else stored.codes))
+    # A few rows at a time: large float32 copies are slow, and leave holes in the heap.
+    for rows in torch.arange(len(bounds)).split(128):
+        weight = as_floats(take_outputs(stored, rows)).to(bounds.device, torch.float32)
+        own = (weight * norm.weight).norm(dim=1) * weight.shape[1] ** 0.5
+        bounds[rows] = own + (0 if norm.bias is None else (weight @ norm.bias).abs())
     bounds += 0 if bias is None else bias.to(bounds.device).abs()
     return bounds

@@ -38,11 +38,9 @@ class GgufTensors:
     def warn_of_widening(self) -> None:
         if wide := self._widened():
             logger.warning(
-                "%d tensors of type %s are widened to 16 bits, which takes %d MiB more than in "
-                "the file, and slows every step.",
-                len(wide),
+                "Tensors of type %s are widened to 16 bits, so each step reads %.1f MiB more.",
                 ", ".join(sorted({info.type.name for info in wide})),
-                _extra_bytes(wide) // 2**20,
+                _extra_bytes(wide) / 2**20,
             )
 
     def _widened(self) -> list[TensorInfo]:
