@@ -3,6 +3,7 @@
 import numpy as np
 from torch import Tensor
 
+from triolet.arithmetic import ceil_div
 from triolet.kernels.cpu import kv_cache, simd
 from triolet.kernels.cpu.attention_tiles import gain_of, score_tile, value_tile
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
@@ -39,6 +40,7 @@ from triolet.kernels.interface import BLOCK_SIZE, Attention, BatchLayout
 
 TALLEST = TARGET.float_rows
 NO_WINDOW = 1 << 30
+LEAD = 4  # blocks that are fetched ahead, and whose values are multiplied while they are in L1
 
 # The arguments that latent attention shares, after those of the cache, and how many they all are.
 OUT, ROWS, TABLE_STARTS, TABLES, WINDOW, SCALE, SOFT_CAP, SINKS, COMMON = range(
@@ -58,10 +60,11 @@ def common(
 def attend(
     out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: Cache
 ) -> Operation:
-    floats = TALLEST * (LANES + PANEL + cache.depth + layout.max_length + 2 * PANEL)
-    arguments = (*common(out, qkv, attention, layout, cache), layout.ends)
+    floats = TALLEST * (LANES + 2 * cache.depth + layout.max_length + 2 * PANEL)
+    listed = 2 * ceil_div(layout.max_length, BLOCK_SIZE) + 2 * 16
+    arguments = (*common(out, qkv, attention, layout, cache), layout.ends, LEAD)
     tasks = attention.kv_heads * len(qkv)
-    return Operation(compiled(_attend, cache.form), tasks, arguments, 4 * floats)
+    return Operation(compiled(_attend, cache.form), tasks, arguments, 4 * floats + 8 * listed)
 
 
 @inline
@@ -158,6 +161,22 @@ def _reach(args: Pointer, row: int) -> int:
     return min(ahead, args[WINDOW])  # type: ignore[no-any-return]
 
 
+@inline
+def _list_reads(
+    args: Pointer, out: Pointer, index: int, blocks: int, run: int, values: int
+) -> None:
+    """The addresses of a task's keys, of its values, and of the first keys of the next task."""
+    keys, block_bytes = args[KEYS] + index // args[ROWS] * args[HEAD_BYTES], args[BLOCK_BYTES]
+    table, _ = table_from(args, index % args[ROWS])
+    for block in range(blocks):
+        out[block] = keys + table[block] * block_bytes
+        out[blocks + block] = out[block] + values
+    keys = args[KEYS] + (index + run) // args[ROWS] * args[HEAD_BYTES]
+    table, position = table_from(args, (index + run) % args[ROWS])
+    for block in range(args[COMMON + 1]):
+        out[2 * blocks + block] = keys + table[min(block, position // BLOCK_SIZE)] * block_bytes
+
+
 def _attend(form: int) -> Task:
     size, is_scaled, gain = ELEMENT_BYTES[form], form in LARGEST_CODES, gain_of(form)
 
@@ -172,11 +191,14 @@ def _attend(form: int) -> Task:
         table, position = table_from(args, row)
         length = position + run - 1 + _reach(args, row + run - 1)
         blocks = (length + BLOCK_SIZE - 1) // BLOCK_SIZE
-        keys, block_bytes = args[KEYS] + kv_head * args[HEAD_BYTES], args[BLOCK_BYTES]
+        keys = args[KEYS] + kv_head * args[HEAD_BYTES]
+        LEAD = args[COMMON + 1]
         sums = pointer(scratch, np.float32)
-        mixed = shifted(sums, TALLEST * LANES)
-        queries = shifted(mixed, TALLEST * PANEL)
+        mixed = shifted(sums, TALLEST * LANES)  # [panel][query][32]
+        queries = shifted(mixed, TALLEST * depth)
         scores = shifted(queries, TALLEST * depth)
+        reads = pointer(address_of(scores, TALLEST * (blocks + blocks % 2) * LANES), np.int64)
+        _list_reads(args, reads, index, blocks, run, depth * BLOCK_SIZE * size)
 
         for first in range(0, run * group, TALLEST):
             height = min(TALLEST, run * group - first)
@@ -191,10 +213,10 @@ def _attend(form: int) -> Task:
                     address_of(queries, 0),
                     height,
                     (head_size + LANES - 1) // LANES,
-                    keys + table[block] * block_bytes,
-                    keys + table[min(block + 1, blocks - 1)] * block_bytes,
-                    keys + table[min(block + 2, blocks - 1)] * block_bytes,
-                    keys + table[min(block + 3, blocks - 1)] * block_bytes,
+                    reads[block],
+                    reads[min(block + 1, blocks - 1)],
+                    reads[block + LEAD],
+                    reads[block + LEAD + 1],
                 )
             if is_scaled:
                 rescale(args, scores, height, blocks, keys + KEY_SCALES, table, gain)
@@ -205,18 +227,28 @@ def _attend(form: int) -> Task:
                 sums[query] = softmax(args, own, height * LANES, blocks, at, at + reach, head)
             if is_scaled:
                 rescale(args, scores, height, blocks, keys + VALUE_SCALES, table, gain)
-            for lane in range(0, head_size, PANEL):
-                values = keys + (depth + lane) * BLOCK_SIZE * size
-                into, shares = address_of(mixed, 0), address_of(scores, 0)
-                value_tile(form, into, shares, height, length, values, block_bytes, table)
-                for query in range(height):
-                    head = kv_head * group + (first + query) % group
-                    place = (row + (first + query) // group) * args[HEADS] + head
-                    for half in (0, LANES):
-                        vector = load(mixed, query * PANEL + half) / sums[query]
-                        store_before(
-                            row_of(args[OUT], place, head_size), lane + half, head_size, vector
-                        )
+            for place in range(0, height * depth, LANES):
+                store(mixed, place, simd.splat(0.0))
+            for block in range(0, blocks, LEAD):
+                for lane in range(0, head_size, PANEL):
+                    value_tile(
+                        form,
+                        address_of(mixed, lane * height),
+                        address_of(scores, block * height * LANES),
+                        height,
+                        min(length - block * BLOCK_SIZE, LEAD * BLOCK_SIZE),
+                        lane * BLOCK_SIZE * size,
+                        shifted(reads, blocks + block),
+                        shifted(reads, blocks + block + LEAD),
+                    )
+            for query in range(height):
+                head = kv_head * group + (first + query) % group
+                out = row_of(
+                    args[OUT], (row + (first + query) // group) * args[HEADS] + head, head_size
+                )
+                for lane in range(0, head_size, LANES):
+                    vector = load(mixed, (lane // PANEL * height + query) * PANEL + lane % PANEL)
+                    store_before(out, lane, head_size, vector / sums[query])
         if is_scaled:
             restore_denormals(mode)
 

@@ -54,11 +54,14 @@ def score_tile(form: Any, *_: Any) -> Any:
                 for ahead in (first_ahead, second_ahead):
                     emit_prefetch(b, at(b, ahead, F32, KEY_SCALES))
                     emit_prefetch(b, at(b, ahead, F32, VALUE_SCALES))
+            # Two passes share the fetching, so that memory is busy in both.
+            own = (first_ahead, second_ahead)[tile.first // 8 : (tile.first + tile.width) // 8]
             with loop(b, chunks) as chunk, loop(b, LANES // 2) as pair:
-                for part, ahead in enumerate((first_ahead, second_ahead)):
+                for part in range(2):
                     step = advanced(b, I64(part), pair, 2)
                     offset = b.mul(advanced(b, step, chunk, LANES), I64(line_bytes))
-                    emit_prefetch(b, at(b, ahead, F32, offset))
+                    for ahead in own if part * line_bytes % 64 == 0 else ():
+                        emit_prefetch(b, at(b, ahead, F32, offset))
                     columns = [
                         _load(tile, form.literal_value, keys, offset)
                         for keys in (first_keys, second_keys)
@@ -73,27 +76,28 @@ def score_tile(form: Any, *_: Any) -> Any:
 
 @primitive
 def value_tile(form: Any, *_: Any) -> Any:
-    """out[rows][32] = shares @ values over `length` positions. A block of values is `[16][32]`."""
+    """out[rows][32] += shares @ values over `length` positions. A block of values is `[16][32]`.
+
+    Each is `panel` bytes past one of `blocks`. Those of `upcoming` are fetched meanwhile.
+    """
     half_bytes = LANES * ELEMENT_BYTES[form.literal_value]
-    lead = max(2, 64 // half_bytes)  # blocks to prefetch ahead
 
     def emit(b: Any, _: Any, *arguments: Any) -> None:
-        out, shares, rows, length, values, block_bytes, table = arguments
-        blocks = b.lshr(b.add(length, I64(LANES - 1)), I64(4))
-
-        def block_at(index: Any) -> Any:
-            block = b.sext(b.load(b.gep(table, [index])), I64)
-            return advanced(b, values, block, block_bytes)
+        out, shares, rows, length, panel, blocks, upcoming = arguments
 
         def emit_tile(tile: Tile) -> None:
-            tile.start()
-            with loop(b, blocks) as index:
-                block = block_at(index)
-                ahead = block_at(_least(b, b.add(index, I64(lead)), b.sub(blocks, I64(1))))
+            tile.resume(out)
+            with loop(b, b.lshr(b.add(length, I64(LANES - 1)), I64(4))) as index:
+                block, ahead = (
+                    b.add(b.load(b.gep(each, [index])), panel) for each in (blocks, upcoming)
+                )
+                # Two passes share the fetching, so that memory is busy in both.
+                ahead = b.add(ahead, I64(tile.first * 2 * half_bytes))
+                pace = 2 * half_bytes * tile.width // LANES
                 # Slots past the end may hold NaN, which a share of zero would not cancel.
                 with loop(b, _least(b, advanced(b, length, index, -LANES), I64(LANES))) as step:
                     line = b.mul(step, I64(2 * half_bytes))
-                    emit_prefetch(b, at(b, ahead, F32, line))
+                    emit_prefetch(b, at(b, advanced(b, ahead, step, pace), F32))
                     columns = [
                         _load(tile, form.literal_value, block, b.add(line, I64(offset)))
                         for offset in (0, half_bytes)
@@ -136,9 +140,7 @@ def latent_tile(*_: Any) -> Any:
 
     def emit(b: Any, out: Any, shares: Any, rows: Any, length: Any, values: Any) -> None:
         def emit_tile(tile: Tile) -> None:
-            for row, sums in enumerate(tile.sums):
-                for half, total in enumerate(sums):
-                    b.store(tile.load_floats(FLOAT32, out, 4 * (row * PANEL + half * LANES)), total)
+            tile.resume(out)
             with loop(b, b.lshr(b.add(length, I64(LANES - 1)), I64(4))) as index:
                 block = advanced(b, values, index, 4 * LANES * PANEL)
                 with loop(b, _least(b, advanced(b, length, index, -LANES), I64(LANES))) as step:

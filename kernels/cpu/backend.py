@@ -22,6 +22,7 @@ from triolet.kernels.cpu.pooling import pool_rows
 from triolet.kernels.cpu.quantizing import quantize
 from triolet.kernels.cpu.recurrence import convolve
 from triolet.kernels.cpu.routing import combine, route
+from triolet.kernels.cpu.target import TARGET
 from triolet.kernels.interface import (
     Activation,
     AdapterRows,
@@ -46,20 +47,21 @@ class CpuKernels:
     device = torch.device("cpu")
     dtype = torch.float32
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: Pool, in_int16: bool) -> None:
         self._pool = pool
+        self._in_int16 = in_int16
         self.linger = pool.linger
         self._arena = Arena()
         self._arranged = allocate(1)
         self._captured: list[Operation | Callable[[], None]] | None = None
 
     def pack(self, weight: Tensor | Quantized, bias: Tensor | None = None) -> Panels:
-        return pack([weight], bias, self._arena, self._pool)
+        return pack([weight], bias, self._arena, self._pool, self._in_int16)
 
     def pack_experts(
         self, weights: Sequence[Tensor | Quantized], biases: Tensor | None = None
     ) -> Panels:
-        return pack(weights, biases, self._arena, self._pool)
+        return pack(weights, biases, self._arena, self._pool, self._in_int16)
 
     def quantize(self, weight: Tensor, bits: int, shares: tuple[float, ...]) -> Quantized:
         return quantize(weight, bits, shares, self._pool)
@@ -189,6 +191,7 @@ class CpuKernels:
 
 
 @contextmanager
-def open_cpu_kernels(threads: int) -> Iterator[CpuKernels]:
+def open_cpu_kernels(threads: int, rounds: bool = False) -> Iterator[CpuKernels]:
+    """If it `rounds`, 16-bit weights are multiplied as integers where that is faster."""
     with closing(Pool(threads)) as pool:
-        yield CpuKernels(pool)
+        yield CpuKernels(pool, rounds and TARGET.has_only_pairs)

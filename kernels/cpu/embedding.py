@@ -6,26 +6,28 @@ from torch import Tensor
 from triolet.kernels.block_forms import SLICE
 from triolet.kernels.cpu.block_layout import LAYOUTS, LINE, MINS_AT
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled
-from triolet.kernels.cpu.integer_tiles import CODE_BYTES, GROUP, GROUP_BYTES, INT8_OFFSET, run_of
+from triolet.kernels.cpu.integer_tiles import GROUP, INT8_OFFSET, run_of
 from triolet.kernels.cpu.native import as_float, half_to_float, pointer
 from triolet.kernels.cpu.packing import Panels
+from triolet.kernels.cpu.planes import line_at
 from triolet.kernels.cpu.pool import Operation
 from triolet.kernels.cpu.rowwise import row_of
 from triolet.kernels.cpu.simd import LANES
-from triolet.kernels.cpu.tiles import BFLOAT16, FLOAT16, FLOAT32, INT8, PANEL
+from triolet.kernels.cpu.tiles import BFLOAT16, FLOAT16, FLOAT32, INT8, INT16, PANEL
 
-OUT, INPUTS, TABLE, PANEL_BYTES, TOKENS, SCALE = range(6)
+OUT, INPUTS, TABLE, PANEL_BYTES, TOKENS, SCALE, PLANE, SCALES = range(8)
 
 
 def embed(out: Tensor, table: Panels, tokens: Tensor, scale: float) -> Operation:
-    assert table.form in (FLOAT32, FLOAT16, BFLOAT16, INT8, *LAYOUTS)
+    assert table.form in (FLOAT32, FLOAT16, BFLOAT16, INT8, INT16, *LAYOUTS)
     arguments = (out, table.inputs, table.data, table.data.shape[2], tokens, float(scale))
+    planes = table.plane, table.scales
     kernel = _embed_blocks if table.form in LAYOUTS else _embed
-    return Operation(compiled(kernel, table.form), out.shape[0], arguments)
+    return Operation(compiled(kernel, table.form), out.shape[0], (*arguments, *planes))
 
 
 def _embed(form: int) -> Task:
-    group_bytes, code_bytes, run = GROUP_BYTES[INT8], CODE_BYTES[INT8], run_of(INT8)
+    run = run_of(INT8)
 
     def task(args: Pointer, row: int, _: int) -> None:
         inputs, token = args[INPUTS], pointer(args[TOKENS], np.int32)[row]
@@ -33,11 +35,16 @@ def _embed(form: int) -> Task:
         out, halves = row_of(args[OUT], row, inputs), pointer(panel, np.uint16)
         for depth in range(inputs):
             if form == INT8:
-                group = panel + depth // GROUP * group_bytes
-                place = (depth % GROUP // run * PANEL + column) * run + depth % run
-                code = np.int8(pointer(group, np.uint8)[place] ^ INT8_OFFSET)
-                scale = half_to_float(pointer(group + code_bytes, np.uint16)[column])
+                line = panel + line_at(depth // run, run * PANEL, args[PLANE])
+                code = np.int8(pointer(line, np.uint8)[column * run + depth % run] ^ INT8_OFFSET)
+                group = token // PANEL * ((inputs + GROUP - 1) // GROUP) + depth // GROUP
+                scale = half_to_float(pointer(args[SCALES], np.uint16)[group * PANEL + column])
                 value = np.float32(code) * scale
+            elif form == INT16:
+                strip = panel + column // LANES * args[PANEL_BYTES] // 2
+                line = strip + line_at(depth // 2, 4 * LANES, args[PLANE])
+                word = pointer(line, np.int16)[column % LANES * 2 + depth % 2]
+                value = np.float32(word) * pointer(args[SCALES], np.float32)[token]
             elif form == BFLOAT16:
                 value = as_float(halves[depth * PANEL + column % LANES * 2 + column // LANES] << 16)
             elif form == FLOAT16:

@@ -7,11 +7,12 @@ codes go on with 32 float16 zero points. table_codes.py describes the forms that
 
 from typing import Any
 
+from llvmlite import ir
 from numba import types
 
 from triolet.arithmetic import ceil_div
-from triolet.kernels.cpu.native import I8, I32, I64, primitive
-from triolet.kernels.cpu.simd import LANES, emit_fma
+from triolet.kernels.cpu.native import F32, I8, I16, I32, I64, at, primitive
+from triolet.kernels.cpu.simd import LANES, emit_fma, floats
 from triolet.kernels.cpu.table_codes import PREFACE_BYTES, TableGroup, load_table, scale_sums
 from triolet.kernels.cpu.target import TARGET
 from triolet.kernels.cpu.tiles import (
@@ -113,3 +114,19 @@ def float_tile(literal_form: Any, *_: Any) -> Any:
         for_each_height(b, rows, TARGET.float_rows, emit_tile)
 
     return types.void, emit
+
+
+@primitive
+def load_weights(literal_form: Any, *_: Any) -> Any:
+    """The vector at an index of an array of any float type."""
+    form, wide = literal_form.literal_value, ir.VectorType(F32, LANES)
+
+    def emit(b: Any, _: Any, address: Any, index: Any) -> Any:
+        element = F32 if form == FLOAT32 else I16 if form == BFLOAT16 else ir.HalfType()
+        stored = b.load(b.gep(at(b, address, ir.VectorType(element, LANES)), [index]), align=1)
+        if form != BFLOAT16:
+            return b.fpext(stored, wide)
+        bits = b.zext(stored, ir.VectorType(I32, LANES))
+        return b.bitcast(b.shl(bits, constant(bits, 16)), wide)
+
+    return floats, emit

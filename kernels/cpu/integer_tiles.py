@@ -1,7 +1,8 @@
 """The register tile for integer arithmetic: exact dot products, scaled once for each group.
 
-A group of a panel is steps of `[32 columns][a run of inputs]` codes, then 32 float16 scales.
-Four-bit codes put column j + 16 in the high half of column j's bytes, and end with 32 zero points.
+A panel is lines of `[32 columns][a run of inputs]` codes, in planes, and 32 float16 scales for each
+group. Four-bit codes put column j + 16 in the high half of column j's bytes, and 32 zero points
+follow a group's scales.
 A row's group is 32 codes, its float32 scale, and minus the sum of its codes times `code_offset`.
 """
 
@@ -14,8 +15,8 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 
-from triolet.arithmetic import ceil_div
-from triolet.kernels.cpu.native import F32, I8, I16, I32, I64, at, call, primitive
+from triolet.kernels.cpu.native import F32, I8, I16, I32, I64, at, call, emit_prefetch, primitive
+from triolet.kernels.cpu.planes import PLANES, emit_line_at, lookahead_in_planes
 from triolet.kernels.cpu.simd import LANES, emit_fma, spread
 from triolet.kernels.cpu.target import TARGET
 from triolet.kernels.cpu.tiles import (
@@ -24,19 +25,20 @@ from triolet.kernels.cpu.tiles import (
     INT4,
     INT8,
     PANEL,
-    Lookahead,
     Tile,
     advanced,
     constant,
-    for_each_height,
+    each_height,
     loop,
+    passes_of,
 )
 
 GROUP = 32
 UNROLLED_STEPS = 2
+SCALES_AHEAD = 1024  # bytes to prefetch
 BLOCK_ROW_BYTES = GROUP + 16  # block_tiles.py describes them
 CODE_BYTES = {INT8: GROUP * PANEL, INT4: GROUP * PANEL // 2}
-GROUP_BYTES = {INT8: CODE_BYTES[INT8] + 2 * PANEL, INT4: CODE_BYTES[INT4] + 3 * PANEL}
+SCALE_BYTES = {INT8: 2 * PANEL, INT4: 3 * PANEL}
 INT8_OFFSET = 128 if TARGET.unsigned_dot else 0  # VNNI wants one side unsigned
 
 
@@ -85,6 +87,13 @@ def add_pairs(b: Any, one: Any, other: Any) -> Any:
     )
 
 
+def settled(b: Any, sums: Any) -> Any:
+    """IR: the same sums. LLVM would regroup a chain of them until it outgrew the registers."""
+    kind = ir.VectorType(F32, sums.type.count)
+    fence = call(b, f"llvm.arithmetic.fence.v{kind.count}f32", kind, b.bitcast(sums, kind))
+    return b.bitcast(fence, sums.type)
+
+
 def dot(b: Any, form: int, sums: Any, weights: Any, codes: Any) -> Any:
     """IR: add to each int32 lane the products of its run."""
     lanes = sums.type.count
@@ -117,35 +126,35 @@ def _columns(tile: Tile, form: int, line: Any) -> list[Any]:
     return [as_lanes_of(b, b.sext(each, ir.VectorType(I16, 2 * tile.width)), I32) for each in pairs]
 
 
-def _emit_group(tile: Tile, form: int, x: Any, group: Any) -> None:
-    b, scales_at, row_bytes = tile.builder, CODE_BYTES[form], row_group_bytes(form)
+def _emit_group(tile: Tile, form: int, x: Any, lines: Any, plane: Any, header: Any) -> None:
+    b, row_bytes = tile.builder, row_group_bytes(form)
     integers, steps = ir.VectorType(I32, tile.width), GROUP // run_of(form)
 
     def of_row(base: Any, row: int, offset: int, kind: Any) -> Any:
         return spread(b, b.load(at(b, base, kind, row * row_bytes + offset)), tile.width)
 
+    def add_products(*operands: Any) -> Any:
+        return settled(b, dot(b, form, *operands))
+
     sums = [[cgutils.alloca_once(b, integers) for _ in range(2)] for _ in range(tile.rows)]
     for own in itertools.chain(*sums):
         b.store(integers(None), own)
-    # Unrolled whole, the sums are reordered until they no longer fit the registers.
-    unrolled = steps if TARGET.wide or tile.rows == 1 else UNROLLED_STEPS
+    unrolled = steps if TARGET.wide or tile.rows == 1 else PLANES
     with loop(b, steps // unrolled) as index:
         for part in range(unrolled):
             step = advanced(b, I64(part), index, unrolled)
-            columns = _columns(tile, form, advanced(b, group, step, scales_at // steps))
+            line = emit_line_at(b, lines, step, CODE_BYTES[form] // steps, plane)
+            columns = _columns(tile, form, line)
             for row, pair in enumerate(sums):
                 codes = of_row(advanced(b, x, step, 4), row, 0, I32)
                 for own, column in zip(pair, columns, strict=True):
-                    added = in_registers(b, partial(dot, b, form), b.load(own), column, codes)
-                    b.store(added, own)
+                    b.store(in_registers(b, add_products, b.load(own), column, codes), own)
     for half in (0, 1):
-        scales = tile.load_floats(FLOAT16, group, scales_at + half * 2 * LANES)
+        scales = tile.load_floats(FLOAT16, header, half * 2 * LANES)
         for row in range(tile.rows):
             exact, excess = b.load(sums[row][half]), of_row(x, row, row_bytes - 4, I32)
             if form == INT4:
-                zeros = b.zext(
-                    tile.load(group, I8, 1, scales_at + 2 * PANEL + half * LANES), integers
-                )
+                zeros = b.zext(tile.load(header, I8, 1, 2 * PANEL + half * LANES), integers)
                 if TARGET.has_only_pairs:
                     pairs = partial(in_registers, b, partial(add_pairs, b))
                     exact = b.add(pairs(exact, constant(exact, 0x10001)), pairs(excess, zeros))
@@ -163,17 +172,22 @@ def integer_tile(literal_form: Any, *_: Any) -> Any:
     form = literal_form.literal_value
 
     def emit(b: Any, _: Any, *arguments: Any) -> None:
-        out, row_bytes, x, rows, panel, groups, bias, ahead, pace = arguments
-        lookahead = Lookahead(b, ahead, pace)
-
-        def emit_tile(tile: Tile) -> None:
-            tile.start(bias)
+        out, row_bytes, x, rows, panel, groups, bias, ahead, pace, plane, scales = arguments
+        lookahead, share = lookahead_in_planes(b, ahead, pace, plane), CODE_BYTES[form] // PLANES
+        for height in each_height(b, rows, TARGET.integer_rows):
+            passes = passes_of(b, height)
+            for tile in passes:
+                tile.start(bias)
+            # Each group has all its passes at once, so that the panel is read in order.
             with loop(b, groups) as index:
-                lookahead.lines_read(ceil_div(GROUP_BYTES[form], 64))
-                inputs = advanced(b, x, index, tile.rows * row_group_bytes(form))
-                _emit_group(tile, form, inputs, advanced(b, panel, index, GROUP_BYTES[form]))
-            tile.finish(out, row_bytes)
-
-        for_each_height(b, rows, TARGET.integer_rows, emit_tile)
+                header = advanced(b, scales, index, SCALE_BYTES[form])
+                for offset in range(0, SCALE_BYTES[form], 64):
+                    emit_prefetch(b, at(b, header, F32, SCALES_AHEAD + offset))
+                inputs = advanced(b, x, index, height * row_group_bytes(form))
+                for tile in passes:
+                    lookahead.lines_read(share // 64 // len(passes))
+                    _emit_group(tile, form, inputs, advanced(b, panel, index, share), plane, header)
+            for tile in passes:
+                tile.finish(out, row_bytes)
 
     return types.void, emit

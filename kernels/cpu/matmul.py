@@ -12,32 +12,48 @@ from triolet.kernels.cpu import simd
 from triolet.kernels.cpu.block_tiles import block_tile
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
 from triolet.kernels.cpu.float_tiles import float_tile
+from triolet.kernels.cpu.int16_tiles import (
+    INT16_ROWS,
+    LINE,
+    LONG_GROUP,
+    ROW_GROUP_BYTES,
+    int16_tile,
+    round_group,
+)
 from triolet.kernels.cpu.integer_tiles import (
     GROUP,
+    SCALE_BYTES,
     code_offset,
     integer_tile,
     row_group_bytes,
     run_of,
 )
-from triolet.kernels.cpu.native import address_of, pointer, shifted
+from triolet.kernels.cpu.native import address_of, pointer, prefetch, shifted
 from triolet.kernels.cpu.packing import Panels
+from triolet.kernels.cpu.planes import PLANES
 from triolet.kernels.cpu.pool import Operation
 from triolet.kernels.cpu.rowwise import row_of
 from triolet.kernels.cpu.simd import LANES, load, load_before, store, store_before
 from triolet.kernels.cpu.target import TARGET
-from triolet.kernels.cpu.tiles import FIRST_BLOCK_FORM, FLOAT32, INT8, PANEL
+from triolet.kernels.cpu.tiles import FIRST_BLOCK_FORM, FLOAT32, INT8, INT16, PANEL
 from triolet.kernels.interface import Routing
 
 ROW_BLOCK_BYTES = 400_000  # of arranged rows, which should stay in L2 while the panels stream by
 FEWEST_BLOCK_ROWS = 48  # below this, streaming the panels again costs more than L2 misses do
-STREAM_AHEAD = 4096  # bytes to prefetch ahead when a panel is read only once
+STREAM_AHEAD = 2048  # bytes to prefetch ahead when a panel is read only once
 
 # The arguments that both operations begin with, and how many they are.
 ARRANGED, ROW_BYTES, ROWS, PARTS, TALLEST, EXPERTS, STARTS, PAIRS, COMMON = range(9)
+# Those that follow them when rows are arranged, and when they are multiplied.
+TILES, X, INPUTS, PAIRS_PER_ROW, ORDER, CODE_OFFSET, X_WIDTH = range(COMMON, COMMON + 7)
+OUT, OUTPUTS, WEIGHTS, PANELS = range(COMMON, COMMON + 4)
+PANEL_BYTES, GROUPS, CHUNKS, BIAS, OUT_WIDTH, PLANE, SCALES, AHEAD = range(COMMON + 4, COMMON + 12)
 
 
 def arranged_row_bytes(matrix: Panels) -> int:
     inputs = matrix.groups * matrix.group
+    if matrix.form == INT16:
+        return ceil_div(inputs, LONG_GROUP) * ROW_GROUP_BYTES
     return inputs // GROUP * row_group_bytes(matrix.form) if matrix.form >= INT8 else 4 * inputs
 
 
@@ -55,23 +71,27 @@ def matmul(
         starts, pairs = routing.starts, routing.pairs
     tiles = ceil_div(longest, tallest)
     common = (arranged, row_bytes, rows, parts, tallest, experts, starts, pairs)
-    source = (tiles, x, matrix.inputs, rows // x.shape[0], matrix.order, code_offset(matrix.form))
-    source_width = x.shape[1]
+    reading = (matrix.order, code_offset(matrix.form), x.shape[1])
+    source = (tiles, x, matrix.inputs, rows // x.shape[0], *reading)
     weights = (matrix.data, panels, panel_bytes, matrix.groups, matrix.group // LANES, matrix.bias)
-    return [
-        Operation(
-            compiled(_arrange, min(matrix.form, FIRST_BLOCK_FORM) if is_integer else FLOAT32),
-            parts * tiles,
-            (*common, *source, source_width),
-            4 * matrix.inputs,
-        ),
-        Operation(
-            compiled(_multiply, matrix.form),
-            parts * panels,
-            (*common, out, matrix.outputs, *weights, out.stride(0)),
-            4 * tallest * PANEL,
-        ),
-    ]
+    product = (
+        *common,
+        out,
+        matrix.outputs,
+        *weights,
+        out.stride(0),
+        matrix.plane,
+        matrix.scales,
+        512 if matrix.plane else STREAM_AHEAD,
+    )
+    if matrix.form == INT16:
+        arrange = Operation(compiled(_arrange_int16), rows, (*common, *source))
+        multiply, scratch = compiled(_multiply_int16), longest * LINE
+    else:
+        kernel = compiled(_arrange, min(matrix.form, FIRST_BLOCK_FORM) if is_integer else FLOAT32)
+        arrange = Operation(kernel, parts * tiles, (*common, *source), 4 * matrix.inputs)
+        multiply, scratch = compiled(_multiply, matrix.form), 4 * tallest * PANEL
+    return [arrange, Operation(multiply, parts * panels, product, scratch)]
 
 
 @inline
@@ -121,7 +141,6 @@ def _quantize_row(
 
 
 def _arrange(form: int) -> Task:
-    TILES, X, INPUTS, PAIRS_PER_ROW, ORDER, CODE_OFFSET, X_WIDTH = range(COMMON, COMMON + 7)
     is_integer, is_block, group_bytes = (
         form >= INT8,
         form >= FIRST_BLOCK_FORM,
@@ -158,9 +177,12 @@ def _arrange(form: int) -> Task:
 
 
 def _multiply(form: int) -> Task:
-    OUT, OUTPUTS, WEIGHTS, PANELS = range(COMMON, COMMON + 4)
-    PANEL_BYTES, GROUPS, CHUNKS, BIAS, OUT_WIDTH = range(COMMON + 4, COMMON + 9)
-    is_integer, is_block, one_pass = form >= INT8, form >= FIRST_BLOCK_FORM, TARGET.rows_in_one_pass
+    is_block, in_planes, scale_bytes = (
+        form >= FIRST_BLOCK_FORM,
+        form in SCALE_BYTES,
+        SCALE_BYTES.get(form, 0),
+    )
+    one_pass = TARGET.integer_rows if in_planes else TARGET.rows_in_one_pass
 
     def task(args: Pointer, index: int, scratch: int) -> None:
         out, outputs, panels, panel_bytes = (
@@ -176,10 +198,12 @@ def _multiply(form: int) -> Task:
         panel, tiles = index % panels, (rows + args[TALLEST] - 1) // args[TALLEST]
         weights, column = args[WEIGHTS] + (expert * panels + panel) * panel_bytes, panel * PANEL
         bias = args[BIAS] + 4 * (expert * panels * PANEL + column)
+        prefetch(pointer(bias, np.float32), 2 * PANEL)
+        prefetch(pointer(bias, np.float32), 2 * PANEL + LANES)
         # The tiles share the fetching of the next panel, so that memory is busy all the time.
         passes = tiles * (1 if (rows + tiles - 1) // tiles <= one_pass else 2)
         pace = (63 + passes) // passes
-        ahead = weights + (STREAM_AHEAD if passes == 1 else panel_bytes)
+        ahead = weights + (args[AHEAD] if passes == 1 else panel_bytes)
         is_direct = column + PANEL <= outputs and not args[PAIRS]
         first = base
         for tile in range(tiles):
@@ -189,8 +213,22 @@ def _multiply(form: int) -> Task:
             stride = 4 * (width if is_direct else PANEL)
             if is_block:
                 block_tile(form, target, stride, x, height, weights, groups, bias, ahead, pace)
-            elif is_integer:
-                integer_tile(form, target, stride, x, height, weights, groups, bias, ahead, pace)
+            elif in_planes:
+                scales = args[SCALES] + (expert * panels + panel) * groups * scale_bytes
+                integer_tile(
+                    form,
+                    target,
+                    stride,
+                    x,
+                    height,
+                    weights,
+                    groups,
+                    bias,
+                    ahead,
+                    pace,
+                    args[PLANE],
+                    scales,
+                )
             else:
                 float_tile(
                     form, target, stride, x, height, weights, groups, chunks, bias, ahead, pace
@@ -202,5 +240,59 @@ def _multiply(form: int) -> Task:
                     store_before(own, column + half, outputs, vector)
             ahead += panel_bytes // tiles
             first += height
+
+    return task
+
+
+def _arrange_int16() -> Task:
+    """As `[group][row]`, since a group of weights meets every row while it is in L1."""
+
+    def task(args: Pointer, row: int, _: int) -> None:
+        x = row_of(args[X], _pair_at(args, row) // args[PAIRS_PER_ROW], args[X_WIDTH])
+        target, inputs = args[ARRANGED] + row * ROW_GROUP_BYTES, args[INPUTS]
+        for start in range(0, inputs, LONG_GROUP):
+            count = min(LONG_GROUP, inputs - start)
+            round_group(pointer(target, np.int16), shifted(x, start), count)
+            target += args[ROWS] * ROW_GROUP_BYTES
+
+    return task
+
+
+def _multiply_int16() -> Task:
+    group_lines = LONG_GROUP // 2 // PLANES  # in each plane
+
+    def task(args: Pointer, index: int, scratch: int) -> None:
+        panels, lines, plane = args[PANELS], args[PANEL_BYTES] // (2 * LINE), args[PLANE]
+        expert, base, rows = _part(args, index // panels)
+        if rows == 0:
+            return
+        panel, tiles = index % panels, (rows + INT16_ROWS - 1) // INT16_ROWS
+        (lowest, taller), pace = divmod(rows, tiles), (LINE + tiles - 1) // tiles
+        # The tiles share the fetching of the next group.
+        lead = args[AHEAD] + group_lines * (LINE - pace)
+        sums, biases = pointer(scratch, np.float32), row_of(args[BIAS], expert, panels * PANEL)
+        scales = row_of(args[SCALES], expert, panels * PANEL)
+        weights = args[WEIGHTS] + (expert * panels + panel) * args[PANEL_BYTES]
+        for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
+            prefetch(biases, column)
+            prefetch(scales, column)
+            for row in range(rows):
+                store(sums, row * LANES, simd.splat(0.0))
+            groups = args[ARRANGED] + base * ROW_GROUP_BYTES
+            for line in range(0, lines, group_lines):
+                count, first = min(group_lines, lines - line), 0
+                for tile in range(tiles):
+                    height, x = lowest + (tile < taller), groups + first * ROW_GROUP_BYTES
+                    into, ahead = scratch + first * LINE, weights + lead + tile * count * pace
+                    int16_tile(into, x, height, weights, count, ahead, pace, plane)
+                    for row in range(first, first + height if line + count == lines else 0):
+                        vector = simd.fma(
+                            load(sums, row * LANES), load(scales, column), load(biases, column)
+                        )
+                        own = row_of(args[OUT], _pair_at(args, base + row), args[OUT_WIDTH])
+                        store_before(own, column, args[OUTPUTS], vector)
+                    first += height
+                weights += count * LINE
+                groups += args[ROWS] * ROW_GROUP_BYTES
 
     return task

@@ -13,9 +13,11 @@ from triolet.arithmetic import ceil_div, round_up
 from triolet.kernels.cpu import tiles
 from triolet.kernels.cpu.block_layout import FORM_OF_BLOCKS, LAYOUTS, block_parts
 from triolet.kernels.cpu.float_tiles import FP8_GAIN, HEADER_BYTES, LINE_BYTES
-from triolet.kernels.cpu.integer_tiles import GROUP, GROUP_BYTES, INT8_OFFSET, run_of
+from triolet.kernels.cpu.int16_packing import write_strips
+from triolet.kernels.cpu.integer_tiles import CODE_BYTES, GROUP, INT8_OFFSET, SCALE_BYTES, run_of
 from triolet.kernels.cpu.memory import Arena
-from triolet.kernels.cpu.pool import Pool, Program
+from triolet.kernels.cpu.planes import PLANES, SKEW
+from triolet.kernels.cpu.pool import Operation, Pool, Program
 from triolet.kernels.cpu.simd import LANES
 from triolet.kernels.cpu.table_codes import PREFACE_BYTES, TABLE_AT
 from triolet.kernels.cpu.tiles import PANEL
@@ -43,16 +45,26 @@ class Panels:
     data: Tensor  # bytes, [experts or 1, panels, bytes of a panel]
     bias: Tensor  # float32 [experts or 1, outputs], padded to whole panels
     order: Tensor | None  # int32 [experts or 1, inputs]
+    # For a form in planes, of which `data` is the first:
+    plane: int  # bytes from one to the next
+    scales: Tensor | None  # bytes, [experts or 1, panels, bytes of a panel's]
 
 
 def pack(
-    weights: Sequence[Tensor | Quantized], bias: Tensor | None, arena: Arena, pool: Pool
+    weights: Sequence[Tensor | Quantized],
+    bias: Tensor | None,
+    arena: Arena,
+    pool: Pool,
+    in_int16: bool,
 ) -> Panels:
+    """With `in_int16`, floats of 16 bits become integers."""
     first = weights[0]
     stored = first.codes if isinstance(first, Quantized) else first
     form, (outputs, inputs) = FORM_OF[stored.dtype], stored.shape
     group = round_up(inputs, LANES)
-    if isinstance(first, Quantized) and first.blocks is not None:
+    if in_int16 and form in (tiles.FLOAT16, tiles.BFLOAT16):
+        form = tiles.INT16
+    elif isinstance(first, Quantized) and first.blocks is not None:
         form, group = FORM_OF_BLOCKS[first.blocks], first.blocks.block
     elif isinstance(first, Quantized) and first.rounds_inputs:
         form, group = tiles.INT8 if form == tiles.SCALED_INT8 else tiles.INT4, GROUP
@@ -61,24 +73,68 @@ def pack(
     groups, preface = ceil_div(inputs, group), 0
     if isinstance(first, Quantized) and first.table is not None:
         form, preface = _TABLE_FORM_OF.get(first.scales.dtype, tiles.TABLE_FLOAT32), PREFACE_BYTES
-    shape = len(weights), ceil_div(outputs, PANEL), preface + groups * _group_bytes(form, group)
-    data = arena.take(torch.Size(shape).numel()).view(shape)
+    shape = len(weights), ceil_div(outputs, PANEL)
+    if form in (tiles.INT8, tiles.INT4, tiles.INT16):
+        data, plane, scales = _take_planes(arena, shape, form, groups * group)
+    else:
+        data, plane, scales = (
+            _take(arena, *shape, preface + groups * _group_bytes(form, group)),
+            0,
+            None,
+        )
     orders = []
-    for weight, panels in zip(weights, data, strict=True):
+    for index, (weight, panels) in enumerate(zip(weights, data, strict=True)):
         orders.append(weight.order if isinstance(weight, Quantized) else None)
         if isinstance(weight, Quantized) and preface:
             _write_prefaces(panels, weight, form)
-        parts = _parts(weight, form, groups, group)
-        pool.run(Program([transpose(panels[:, preface:], part) for part in parts]))
+        if scales is None:
+            parts = _parts(weight, form, groups, group)
+            operations = [transpose(panels[:, preface:], part) for part in parts]
+        else:
+            operations = _write_planes(panels, plane, scales[index], weight, form)
+        pool.run(Program(operations))
     biases = torch.zeros(len(weights), round_up(outputs, PANEL))
     biases[:, :outputs] = 0 if bias is None else bias
-    return Panels(form, outputs, inputs, groups, group, data, biases, _orders(orders, inputs))
+    order = _orders(orders, inputs)
+    return Panels(form, outputs, inputs, groups, group, data, biases, order, plane, scales)
+
+
+def _take(arena: Arena, *shape: int) -> Tensor:
+    return arena.take(torch.Size(shape).numel()).view(shape)
+
+
+def _take_planes(
+    arena: Arena, shape: tuple[int, int], form: int, depth: int
+) -> tuple[Tensor, int, Tensor]:
+    """The first plane, the bytes from it to the next, and the scales."""
+    if form == tiles.INT16:
+        code_bytes, scale_bytes = 2 * depth * PANEL, 4 * PANEL
+    else:
+        code_bytes, scale_bytes = (depth // GROUP * of[form] for of in (CODE_BYTES, SCALE_BYTES))
+    size = shape[0] * shape[1] * code_bytes // PLANES
+    first = arena.take(PLANES * (size + SKEW))[:size].view(*shape, -1)
+    return first, size + SKEW, _take(arena, *shape, scale_bytes)
+
+
+def _write_planes(
+    panels: Tensor, plane: int, scales: Tensor, weight: Tensor | Quantized, form: int
+) -> list[Operation]:
+    if not isinstance(weight, Quantized):
+        return [write_strips(panels, plane, scales, weight, FORM_OF[weight.dtype])]
+    groups, run = weight.scales.shape[1], run_of(form)
+    lines, headers = np.arange(groups * GROUP // run), np.arange(groups) * SCALE_BYTES[form]
+    places = lines % PLANES * plane + lines // PLANES * (CODE_BYTES[form] * run // GROUP)
+    operations = [transpose(scales, Part(weight.scales, 2, headers))]
+    if weight.zeros is None:
+        return [*operations, transpose(panels, Part(weight.codes, run, places, flip=INT8_OFFSET))]
+    operations.append(transpose(scales, Part(weight.zeros, 1, headers + 2 * PANEL)))
+    return [*operations, transpose(panels, Part(weight.codes, run, places, width=4))]
 
 
 def _group_bytes(form: int, group: int) -> int:
     if form in LAYOUTS:
         return LAYOUTS[form].block_bytes
-    return GROUP_BYTES.get(form) or HEADER_BYTES[form] + group * LINE_BYTES[form]
+    return HEADER_BYTES[form] + group * LINE_BYTES[form]
 
 
 def _write_prefaces(panels: Tensor, weight: Quantized, form: int) -> None:
@@ -114,11 +170,7 @@ def _parts(weight: Tensor | Quantized, form: int, groups: int, group: int) -> li
     if form in (tiles.SCALED_INT8, tiles.SCALED_FP8):
         gain = FP8_GAIN if form == tiles.SCALED_FP8 else 1
         return [part(scales.float() * gain), part(codes, group)]
-    if form == tiles.INT8:
-        return [part(codes, group, run, flip=INT8_OFFSET), part(scales)]
     if zeros is None:
         scales = scales.float() if form == tiles.TABLE_FLOAT32 else scales
         return [part(scales), part(codes, group, run, width=4)]
-    if form == tiles.INT4:
-        return [part(codes, group, run, width=4), part(scales), part(zeros)]
     return [part(scales.float()), part(zeros.half()), part(codes, group, run, width=4)]

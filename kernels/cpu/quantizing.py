@@ -11,15 +11,15 @@ from torch.nn.functional import pad
 
 from triolet.arithmetic import ceil_div
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
+from triolet.kernels.cpu.float_tiles import load_weights
 from triolet.kernels.cpu.integer_tiles import GROUP
-from triolet.kernels.cpu.native import F32, I16, I32, at, half_to_float, pointer, primitive
+from triolet.kernels.cpu.native import I16, half_to_float, pointer, primitive
 from triolet.kernels.cpu.packing import FORM_OF
 from triolet.kernels.cpu.pool import Operation, Pool, Program
 from triolet.kernels.cpu.simd import (
     LANES,
     Vector,
     absolute,
-    floats,
     larger,
     largest,
     rounded,
@@ -27,7 +27,6 @@ from triolet.kernels.cpu.simd import (
     store,
     total,
 )
-from triolet.kernels.cpu.tiles import BFLOAT16, FLOAT32, constant
 from triolet.kernels.interface import Quantized
 
 TASK_GROUPS = 1024
@@ -45,22 +44,6 @@ def quantize(weight: Tensor, bits: int, shares: tuple[float, ...], pool: Pool) -
     arguments = padded, groups, codes, scales, zeros
     pool.run(Program([Operation(kernel, ceil_div(groups, TASK_GROUPS), arguments)]))
     return Quantized(codes[:, :inputs], scales, GROUP, zeros, rounds_inputs=True)
-
-
-@primitive
-def _load(literal_form: Any, *_: Any) -> Any:
-    """The vector at an index of an array of any float type."""
-    form, wide = literal_form.literal_value, ir.VectorType(F32, LANES)
-
-    def emit(b: Any, _: Any, address: Any, index: Any) -> Any:
-        element = F32 if form == FLOAT32 else I16 if form == BFLOAT16 else ir.HalfType()
-        stored = b.load(b.gep(at(b, address, ir.VectorType(element, LANES)), [index]), align=1)
-        if form != BFLOAT16:
-            return b.fpext(stored, wide)
-        bits = b.zext(stored, ir.VectorType(I32, LANES))
-        return b.bitcast(b.shl(bits, constant(bits, 16)), wide)
-
-    return floats, emit
 
 
 @primitive
@@ -103,7 +86,10 @@ def _quantize(form: int, bits: int, *shares: float) -> Task:
     def task(args: Pointer, index: int, _: int) -> None:
         weights, codes = args[WEIGHTS], pointer(args[CODES], np.int8)
         for group in range(index * TASK_GROUPS, min((index + 1) * TASK_GROUPS, args[GROUPS])):
-            low, high = _load(form, weights, 2 * group), _load(form, weights, 2 * group + 1)
+            low, high = (
+                load_weights(form, weights, 2 * group),
+                load_weights(form, weights, 2 * group + 1),
+            )
             if bits == 8:
                 scale = largest(larger(absolute(low), absolute(high))) / np.float32(most)
                 zero = np.float32(0)

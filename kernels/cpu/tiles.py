@@ -8,7 +8,7 @@ The rows come in chunks of 16 along the depth: `x[chunk][row][16]`. Every load o
 constant displacement, and no power-of-two stride crowds one set of the cache.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -24,7 +24,7 @@ PANEL = 2 * LANES
 # How a panel is stored. From INT8 on they are multiplied as integers, and the rest as floats.
 FLOAT32, FLOAT16, BFLOAT16, SCALED_INT8, SCALED_FP8, SCALED_INT4 = range(6)
 TABLE_E4M3, TABLE_E8M0, TABLE_FLOAT32 = TABLE_FORMS = range(6, 9)  # by the type of their scales
-INT8, INT4, FIRST_BLOCK_FORM = range(9, 12)
+INT8, INT4, INT16, FIRST_BLOCK_FORM = range(9, 13)
 
 
 class Tile:
@@ -61,6 +61,12 @@ class Tile:
             for sums in self.sums:
                 self.builder.store(value, sums[half])
 
+    def resume(self, out: Any) -> None:
+        """Start from the sums at `out`, which is `[rows][32]`."""
+        for row, sums in enumerate(self.sums):
+            for half, total in enumerate(sums):
+                self.builder.store(self.load(out, F32, 4, 4 * (row * PANEL + half * LANES)), total)
+
     def accumulate(self, x: Any, step: Any, columns: list[Any]) -> None:
         """Add `x[row][step] * columns` to each row's sums. `x` is the address of a chunk."""
         b = self.builder
@@ -86,19 +92,29 @@ def advanced(builder: Any, base: Any, count: Any, size: Any) -> Any:
     return builder.add(base, builder.mul(count, I64(size) if isinstance(size, int) else size))
 
 
-def for_each_height(builder: Any, rows: Any, tallest: int, emit: Callable[[Tile], None]) -> None:
-    """Emit a tile of every height, and a jump to the one for `rows`."""
+def each_height(builder: Any, rows: Any, tallest: int) -> Iterator[int]:
+    """Emit the caller's code for every height, and a jump to that for `rows`."""
     done = builder.append_basic_block("tile.done")
     switch = builder.switch(rows, done)
     for height in range(1, tallest + 1):
         block = builder.append_basic_block(f"tile.{height}")
         switch.add_case(I64(height), block)
         builder.position_at_end(block)
-        width = LANES if height <= TARGET.rows_in_one_pass else LANES // 2
-        for first in range(0, LANES, width):
-            emit(Tile(builder, height, first, width))
+        yield height
         builder.branch(done)
     builder.position_at_end(done)
+
+
+def passes_of(builder: Any, height: int) -> list[Tile]:
+    width = LANES if height <= TARGET.rows_in_one_pass else LANES // 2
+    return [Tile(builder, height, first, width) for first in range(0, LANES, width)]
+
+
+def for_each_height(builder: Any, rows: Any, tallest: int, emit: Callable[[Tile], None]) -> None:
+    """Emit the passes of a tile of `rows`, one after the other."""
+    for height in each_height(builder, rows, tallest):
+        for tile in passes_of(builder, height):
+            emit(tile)
 
 
 @contextmanager
@@ -116,17 +132,21 @@ def loop(builder: Any, count: Any) -> Iterator[Any]:
 
 
 class Lookahead:
-    """Prefetches from `start` onwards, `pace` bytes further for each line that a tile reads."""
+    """Prefetches from `start` onwards, `pace` bytes further for each line that a tile reads.
 
-    def __init__(self, builder: Any, start: Any, pace: Any) -> None:
-        self._builder, self._pace = builder, pace
+    It does so at each of `offsets` from there.
+    """
+
+    def __init__(self, builder: Any, start: Any, pace: Any, offsets: Sequence[Any] = (0,)) -> None:
+        self._builder, self._pace, self._offsets = builder, pace, offsets
         self._next = cgutils.alloca_once(builder, I64)
         builder.store(start, self._next)
 
     def lines_read(self, count: int) -> None:
         b = self._builder
         for _ in range(count):
-            emit_prefetch(b, at(b, b.load(self._next), F32))
+            for offset in self._offsets:
+                emit_prefetch(b, at(b, b.load(self._next), F32, offset))
             b.store(b.add(b.load(self._next), self._pace), self._next)
 
 

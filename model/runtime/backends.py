@@ -173,7 +173,7 @@ def open_backend(
 
         if TARGET.supported:
             threads = max(1, machine.compute_threads() // member.local_size)
-            with open_cpu_kernels(threads) as kernels:
+            with open_cpu_kernels(threads, rounds=options.dtype != "float32") as kernels:
                 yield CpuBackend(kernels, CPU_DEFAULTS, memory)
             return
         if options.kernels == "cpu":

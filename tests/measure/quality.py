@@ -45,7 +45,7 @@ def main(name, **rounding):
             divergences.append((exact.exp() * (exact - ours)).sum(dim=1))
             agreements.append((exact.argmax(dim=1) == ours.argmax(dim=1)).float())
     divergence, agreement = torch.cat(divergences), torch.cat(agreements)
-    print(f"{len(divergence)} tokens: KL {divergence.mean():.5f}, top-1 {agreement.mean():.2%}")
+    print(f"{len(divergence)} tokens: KL {divergence.mean():.6f}, top-1 {agreement.mean():.2%}")
 
 
 if __name__ == "__main__":
