@@ -12,6 +12,7 @@ import attrs
 from triolet.model.validators import integer, must_be, one_of, option, positive
 
 DType = Literal["auto", "bfloat16", "float16", "float32"]
+DraftQuantization = Literal["int8", "int4", "none"]
 KernelChoice = Literal["auto", "cpu", "triton", "torch"]
 KvCacheDType = Literal["auto", "int8", "fp8"]
 LoadFormat = Literal["auto", "dummy"]
@@ -100,6 +101,17 @@ class ModelOptions:
         "Default: ngram on a CPU, off on a GPU.",
         one_of(Speculation),
     )
+    speculative_model: str | None = attrs.field(
+        default=None,
+        converter=attrs.converters.optional(os.fspath),
+        metadata={"help": "A small model with the same tokenizer, which drafts too."},
+    )
+    speculative_quantization: DraftQuantization = option(
+        "int8", "Of that model, unless it is quantized already.", one_of(DraftQuantization)
+    )
+    num_speculative_tokens: int = option(
+        15, "Most drafts for a sequence in a step; fewer are used if that is faster.", integer(1)
+    )
     lora_modules: tuple[tuple[str, str], ...] = attrs.field(
         default=(),
         converter=_as_modules,
@@ -114,6 +126,10 @@ class ModelOptions:
         "Settings of the model's image processor, as JSON, such as its size.",
         must_be("a JSON object", lambda _, __, given: _as_object(given)),
     )
+
+    def __attrs_post_init__(self) -> None:
+        if self.speculative_model and self.speculative == "off":
+            raise ValueError("speculative_model cannot apply while speculative is off")
 
     @property
     def adapter_slots(self) -> int:

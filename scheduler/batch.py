@@ -4,7 +4,8 @@ What a step has for every sequence is kept in columns: a field has an entry for 
 spares building named objects for each of hundreds of sequences in every step.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from operator import add
 from typing import Any, Literal, NamedTuple
 
 import attrs
@@ -145,6 +146,10 @@ class Batch:
     # Sequences that left the queue for the first time.
     started: tuple[int, ...] = attrs.field(default=(), kw_only=True)
     cost: float = attrs.field(default=0.0, kw_only=True)  # in the unit of budget.py
+    # By sequence: how many guesses its span may add. Its blocks have room for them.
+    reserved: Mapping[int, int] = attrs.field(factory=dict, kw_only=True)
+    spare_rows: int = attrs.field(default=0, kw_only=True)  # for all of them together
+    spare_cost: float = attrs.field(default=0.0, kw_only=True)  # what is left of the budget
 
     @classmethod
     def of(cls, spans: Iterable[SpanFields], **fields: Any) -> "Batch":
@@ -155,6 +160,22 @@ class Batch:
 
     def __bool__(self) -> bool:
         return bool(self.sequence_ids or self.tile_steps)
+
+    @property
+    def rows(self) -> int:
+        return sum(map(len, self.tokens))
+
+    def with_drafts(self, drafts: Mapping[int, Sequence[int]]) -> "Batch":
+        """`drafts` are by sequence, and within what is reserved."""
+        runs = [tuple(drafts.get(key, ())) for key in self.sequence_ids]
+        counts = tuple(map(len, runs))
+        return attrs.evolve(
+            self,
+            tokens=tuple(map(add, self.tokens, runs)),
+            logit_rows=tuple(map(add, self.logit_rows, counts)),
+            drafts=counts,
+            cost=self.cost + sum(counts),
+        )
 
     def span(self, index: int) -> Span:
         return Span(
@@ -214,6 +235,7 @@ class Limits:
     tower: TowerLimits | None = None
     num_adapters: int = 0
     num_adapter_slots: int = 0
+    max_drafts: int = 15  # of one sequence in a step
 
     @property
     def whole_rows(self) -> int:

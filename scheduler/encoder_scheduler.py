@@ -37,7 +37,7 @@ class EncoderScheduler(Scheduler):
         if sequence is not None and self._long.get(sequence.group, [None])[0] is sequence:
             self.slots.release([self._long.pop(sequence.group)[1]])
 
-    def schedule(self, rows: int, cost: float = math.inf) -> Batch:
+    def schedule(self, rows: int, cost: float = math.inf, drafts: bool = False) -> Batch:
         """`rows` is at least a text's greatest length."""
         self._batch_number += 1
         left, steps = Budget(rows, self.limits.max_logit_rows, cost), dict[Sequence, TextStep]()

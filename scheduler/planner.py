@@ -1,8 +1,8 @@
 """Shares one step's rows among the running sequences."""
 
 from collections.abc import Callable
+from typing import Any
 
-from triolet.arithmetic import ceil_div
 from triolet.scheduler.batch import PLACEHOLDER, Batch, Limits, Span, SpanFields, TileStep
 from triolet.scheduler.budget import SMALLEST_CHUNK, TILE_ROWS, Budget, cost_of, rows_within
 from triolet.scheduler.cache_manager import CacheManager
@@ -33,14 +33,13 @@ class StepPlanner:
         self._tile_steps: list[TileStep] = []
         self._claims: dict[bytes, Sequence] = {}  # who is computing each block
 
-    def plan(self, started: tuple[int, ...]) -> Batch:
+    def plan(self, started: tuple[int, ...], drafts: bool) -> Batch:
         """Every request that is decoding gets a row, whatever that costs. The requests that want
-        more share what is left, and drafts get what is then to spare."""
+        more share what is left, and what is then to spare is reserved for drafts."""
         if wanting := self._decode():
             self._left.cost = max(self._left.cost, SMALLEST_CHUNK)
             self._share(wanting)
-        if self._limits.max_draft_rows:
-            self._add_drafts()
+        reservation = self._reserve() if drafts else {}
         spans = filter(None, map(self._spans.get, self._running))  # oldest first
         pooled = all(self._running[key].job.pooled for key in self._spans)
         batch = Batch.of(
@@ -50,6 +49,7 @@ class StepPlanner:
             started=started,
             cost=self._cost,
             only_pooled=pooled,
+            **reservation,
         )
         return self._cache.complete(batch, self._running)
 
@@ -187,33 +187,27 @@ class StepPlanner:
             self._cache.expect_follower(leader, sequence)
         return follows
 
-    def _add_drafts(self) -> None:
-        """Spend spare rows and free blocks on guesses. A guess never preempts anyone."""
-        left = self._left
-        for index, span in enumerate(map(Span._make, list(self._spans.values()))):
-            spare = min(self._limits.max_draft_rows - self._rows, left.rows, left.logit_rows)
-            if spare <= 0 or left.spent:
-                return
+    def _reserve(self) -> dict[str, Any]:
+        """Set spare rows and free blocks aside for guesses. A guess never preempts anyone."""
+        left, limits, reserved = self._left, self._limits, {}
+        spare = min(limits.max_draft_rows - self._rows, left.rows, left.logit_rows)
+        for span in map(Span._make, list(self._spans.values()) if spare > 0 else ()):
             sequence = self._running[span.sequence_id]
             if len(span.tokens) > 1 or span.end != len(sequence.tokens):
                 continue
             if sequence.paused_for == span.end:
                 continue  # or it might wait again, for the masks of new guesses
-            room = (len(sequence.blocks) + self._pool.free) * self._limits.block_size - span.end
-            each = self._cost_of(span.end, 2) - self._cost_of(span.end, 1)
-            share = int(min(ceil_div(spare, len(self._spans) - index), left.cost / each))
-            limit = min(share, room, sequence.max_length - span.end - 1)
-            limit = self._cache.rows_that_fit(sequence, limit)
-            if limit <= 0 or not (drafts := sequence.drafter.propose(sequence.tokens, limit)):
+            room = (len(sequence.blocks) + self._pool.free) * limits.block_size - span.end
+            affordable = left.cost / (self._cost_of(span.end, 2) - self._cost_of(span.end, 1))
+            rows = min(spare, limits.max_drafts, room, sequence.max_length - span.end - 1)
+            if (rows := self._cache.rows_that_fit(sequence, int(min(rows, affordable)))) <= 0:
                 continue
-            self._allocate(sequence, span.end + len(drafts))
-            tokens = span.tokens + drafts
-            self._spans[sequence.id] = Span(
-                sequence.id, span.start, tokens, sequence.blocks, len(tokens), len(drafts)
-            )
+            self._allocate(sequence, span.end + rows)
+            self._spans[sequence.id] = span._replace(blocks=sequence.blocks)
             # How far it gets is known only at the commit; until then it has nothing to launch.
-            sequence.launched = sequence.known
-            self._spend(len(drafts), len(drafts), each * len(drafts))
+            sequence.launched, reserved[sequence.id] = sequence.known, rows
+            spare = int(min(spare, affordable))
+        return {"reserved": reserved, "spare_rows": spare, "spare_cost": left.cost}
 
     def _cost_of(self, start: float, rows: int) -> float:
         return cost_of(start, rows, self._limits.attention_cost)

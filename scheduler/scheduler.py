@@ -61,13 +61,16 @@ class Scheduler:
             self.cache.release(self.running[sequence_id])
         self._turns.remove(sequence_id)
 
-    def schedule(self, rows: int, cost: float = math.inf) -> Batch:
-        """Plan a step of at most `rows` rows and about `cost`. It is empty if none can advance."""
+    def schedule(self, rows: int, cost: float = math.inf, drafts: bool = False) -> Batch:
+        """Plan a step of at most `rows` rows and about `cost`. It is empty if none can advance.
+
+        With `drafts`, spare rows are reserved, which `Batch.with_drafts` may fill.
+        """
         self._batch_number += 1
         budget = Budget(rows - self.limits.whole_rows, self.limits.max_logit_rows, cost)
         started = self._admit()
         parts = self.limits, self._turns, self.cache, self.preempt
-        return StepPlanner(self._batch_number, budget, *parts).plan(started)
+        return StepPlanner(self._batch_number, budget, *parts).plan(started, drafts)
 
     def owners(self, batch: Batch) -> list[Sequence | None]:
         """Each span's sequence, unless it ended or was preempted after the batch was planned."""
@@ -90,8 +93,8 @@ class Scheduler:
             draws = drafts + 1 if logit_rows and end == len(sequence.tokens) else 0
             first_draw = last_draw = row - draws
             sequence.scored += first_draw - first
-            if sequence.paused_at == batch.number:
-                draws, drafts, end = 0, 0, end - 1
+            if is_paused := sequence.paused_at == batch.number:
+                draws, end = 0, end - 1
             ending: Ending | None = None
             if first_draw > first and FAILED in sampled[first:first_draw]:
                 ending = "error"
@@ -101,7 +104,7 @@ class Scheduler:
             if ending == "error":
                 # Any of its blocks may hold the NaN, also those from chunks that had no logits.
                 self.cache.discard(sequence)
-            elif drafts:
+            elif sequence.id in batch.reserved and not is_paused:
                 self._settle_drafts(sequence, drafts, accepted=last_draw - first_draw - 1)
             else:
                 self.cache.mark_computed(sequence, end)

@@ -5,7 +5,6 @@ from collections import abc
 import attrs
 
 from triolet.scheduler.batch import DEAD_END, Ending, Job
-from triolet.scheduler.drafts import Drafter
 from triolet.scheduler.hashing import block_digests, root_digest
 
 
@@ -53,7 +52,6 @@ class Sequence:
         self.paused = False
         self.paused_at = 0  # the latest batch whose draw for it does not count
         self.paused_for = 0  # the position of that draw
-        self.drafter = Drafter()
         self._block_size = block_size
         self._digests: list[bytes] = []  # of the blocks after those that the job has named
 

@@ -34,7 +34,7 @@ class DeviceDefaults:
     batched_tokens: int
     step_seconds: float | None
     speculative: Speculation
-    draft_rows: int  # up to about here, a step's time is that of reading the weights
+    draft_rows: int  # about twice the rows that take no longer than reading the weights
     overlaps: bool
     pads: bool  # steps are padded to buckets of rows, since a capture is slow and is kept for good
 
@@ -44,7 +44,7 @@ CPU_DEFAULTS = DeviceDefaults(
     batched_tokens=512,
     step_seconds=0.15,
     speculative="ngram",
-    draft_rows=12,
+    draft_rows=16,
     overlaps=False,
     pads=False,
 )

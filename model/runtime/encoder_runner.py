@@ -30,6 +30,8 @@ def blocks_for(rows: int, texts: int, slots: int, max_length: int) -> int:
 class EncoderRunner:
     """A `Runner`. Between steps it holds only what is in the slots that the scheduler hands out."""
 
+    draft = None
+
     def __init__(
         self,
         network: EncoderNetwork,

@@ -144,6 +144,10 @@ class Runner(Protocol):
     @property
     def capacity(self) -> Capacity: ...
 
+    @property
+    def draft(self) -> "Runner | None":
+        """That of a draft model, with as many blocks as this one."""
+
     def forward(self, batch: Batch) -> None:
         """Launch the batch. A placeholder stands for a token of the latest `sample`."""
 

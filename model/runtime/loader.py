@@ -14,6 +14,7 @@ import torch
 from triolet.kernels.interface import BLOCK_SIZE, Kernels
 from triolet.model.checkpoint.adapter_files import AdapterFiles
 from triolet.model.checkpoint.adapter_reader import AdapterReader, slot_size
+from triolet.model.checkpoint.draft_files import draft_error, draft_options
 from triolet.model.checkpoint.head_reader import HeadReader
 from triolet.model.checkpoint.hub import plan_download
 from triolet.model.checkpoint.locate import Checkpoint
@@ -47,6 +48,8 @@ from triolet.scheduler.batch import Limits
 logger = logging.getLogger("triolet.model")
 
 FEWEST_LOGIT_ROWS = 64  # so that scoring a prompt is not slowed by a small --max-num-seqs
+MOST_DRAFT_MODEL_ROWS = 1024  # in a pass; each size of pass is another graph
+NO_WAY_BACK = "this model's recurrent state cannot take back a wrong guess"
 ALONE = Membership()
 _SAVES_MEMORY = (
     "lower --max-num-batched-tokens, --max-num-seqs or --gpu-memory-utilization, "
@@ -128,7 +131,7 @@ def _loader(
         assert pipeline is not None
         return EncoderLoader(arch, pipeline, folder, source, options, backend, check_stop)
     loader = Loader(arch, source, options, backend, member, group, check_stop, size)
-    loader = attrs.evolve(loader, adapters=checkpoint.adapters)
+    loader = attrs.evolve(loader, adapters=checkpoint.adapters, draft=checkpoint.draft)
     if (tiler := checkpoint.tiler) is not None:
         assert isinstance(arch, Architecture)
         if (cause := why_unreadable(tiler.arch, source)) is None:
@@ -165,6 +168,7 @@ class Loader:
     pooling: DecoderPooling | None = None
     vision: TowerLoader | None = None
     adapters: tuple[AdapterFiles, ...] = ()
+    draft: Checkpoint | None = None
 
     @property
     def shard(self) -> Shard:
@@ -191,19 +195,61 @@ class Loader:
         tiles = self._tiles(model, capacity)
         kv_dtype = self._kv_dtype(backend.kv_dtype(self.options, kv_bound))
         capacity = self._without_unsafe_drafts(pools.with_trial_pools(capacity, model))
+        draft_block, draft_runner = self._read_draft(capacity)
         if backend.is_gpu:
             memory.release_spare()  # torch keeps all that it takes from here on: the peak
             warmup.run_largest_step(self._runner(model, capacity, kv_dtype, "off"))
-        capacity = self._with_pools(model, capacity, kv_dtype, free_before, weights)
+        capacity = self._with_pools(model, capacity, kv_dtype, free_before, weights, draft_block)
+        runner = self._warm_runner(model, capacity, kv_dtype)
+        runner.tiles, runner.draft = tiles, draft_runner(capacity.limits.num_blocks)
+        return runner
+
+    def _warm_runner(self, model: Network, capacity: Capacity, dtype: torch.dtype) -> ModelRunner:
         replay: Replay = "exact"
         if isinstance(self.arch, ModuleDescription):
             replay = "off"
-        elif backend.defaults.pads:
+        elif self.backend.defaults.pads:
             replay = "off" if self.options.enforce_eager else "padded"
-        runner = self._runner(model, capacity, kv_dtype, replay, self.pooling)
-        runner.tiles = tiles
+        runner = self._runner(model, capacity, dtype, replay, self.pooling)
         self._warm_up(runner, replay)
         return runner
+
+    def _read_draft(self, served: Capacity) -> tuple[int, Callable[[int], ModelRunner | None]]:
+        """The bytes that a draft model adds to a block, and its runner for so many blocks."""
+        if self.draft is None:
+            return 0, lambda _: None
+        try:
+            loader = self._draft_loader(self.draft, served)
+            capacity, _, weights = loader.plan()
+            model, kv_bound = loader._network(capacity)
+            dtype = self.backend.kv_dtype(loader.options, kv_bound)
+            each = pools.CacheBytes.of(model.cache_specs, dtype, context=0)  # so nothing slides
+            if each.state:
+                raise LoadError(NO_WAY_BACK)
+        except LoadError as error:
+            raise draft_error(self.options, str(error)) from error
+        logger.info("The draft model's weights take %s.", sizing.in_gib(weights))
+
+        def runner(blocks: int) -> ModelRunner:
+            limits = attrs.evolve(capacity.limits, num_blocks=blocks)
+            return loader._warm_runner(model, attrs.evolve(capacity, limits=limits), dtype)
+
+        return each.block, runner
+
+    def _draft_loader(self, draft: Checkpoint, served: Capacity) -> "Loader":
+        arch, options = draft.architecture, draft_options(self.options)
+        assert not isinstance(arch, EncoderDescription)
+        source, kind = _open_source(draft, options), self.options.speculative_quantization
+        as_is = arch.format or (isinstance(source, PackedSource) and source.is_quantized)
+        as_is = as_is or not self.backend.keeps_packed
+        options = attrs.evolve(
+            options,
+            quantization=None if as_is or kind == "none" else kind,
+            max_model_len=min(served.max_model_len, arch.max_positions),
+            max_num_seqs=min(served.limits.max_num_seqs, served.limits.max_draft_rows),
+            max_num_batched_tokens=min(served.max_num_batched_tokens, MOST_DRAFT_MODEL_ROWS),
+        )
+        return Loader(arch, source, options, self.backend, ALONE, None, self.check_stop)
 
     def _tiles(self, model: Network, capacity: Capacity) -> TileRunner | None:
         if self.vision is None or self.member.rank:
@@ -279,20 +325,19 @@ class Loader:
         sequences = options.max_num_seqs or defaults.sequences
         rows = options.max_num_batched_tokens or max(defaults.batched_tokens, sequences)
         sequences = min(sequences, rows)  # each running sequence has a row in every step
-        drafts = (
-            defaults.draft_rows if (options.speculative or defaults.speculative) == "ngram" else 0
-        )
+        is_on = options.speculative_model or (options.speculative or defaults.speculative) != "off"
+        drafts = defaults.draft_rows if is_on else 0
         logit_rows = max(sequences, FEWEST_LOGIT_ROWS)
         attention = self.arch.attention_cost
         limits = Limits(selfcheck.BLOCKS, BLOCK_SIZE, sequences, logit_rows, drafts, attention)
+        limits = attrs.evolve(limits, max_drafts=options.num_speculative_tokens)
         count, slots = len(self.adapters), options.adapter_slots
         return Capacity(
             limits=attrs.evolve(limits, num_adapters=count, num_adapter_slots=slots),
             vocab_size=self.arch.vocab_size,
             max_model_len=sizing.wanted_context(self.arch, options),
             max_num_batched_tokens=rows,
-            # A draft follows the latest token, which an overlapped step does not yet know.
-            overlaps=defaults.overlaps and not drafts,
+            overlaps=defaults.overlaps,
             step_seconds=defaults.step_seconds,
         )
 
@@ -352,12 +397,11 @@ class Loader:
     def _without_unsafe_drafts(self, capacity: Capacity) -> Capacity:
         if not (capacity.limits.num_states and capacity.limits.max_draft_rows):
             return capacity
-        logger.log(
-            logging.WARNING if self.options.speculative else logging.INFO,
-            "Drafts are off: this model's recurrent state cannot take back a wrong guess.",
-        )
-        limits = attrs.evolve(capacity.limits, max_draft_rows=0)
-        return attrs.evolve(capacity, limits=limits, overlaps=self.backend.defaults.overlaps)
+        if self.options.speculative_model:
+            raise LoadError(f"--speculative-model cannot apply: {NO_WAY_BACK}")
+        level = logging.WARNING if self.options.speculative else logging.INFO
+        logger.log(level, "Drafts are off: %s.", NO_WAY_BACK)
+        return attrs.evolve(capacity, limits=attrs.evolve(capacity.limits, max_draft_rows=0))
 
     def _with_pools(
         self,
@@ -366,6 +410,7 @@ class Loader:
         kv_dtype: torch.dtype,
         free_before: int,
         weights: int,
+        draft_block: int,
     ) -> Capacity:
         def budget(demand: sizing.Demand) -> tuple[int, int]:
             default, available = self.backend.memory.pool_bytes(demand, free_before)
@@ -373,7 +418,10 @@ class Loader:
                 return default, available
             return self.group.all_reduce_min(default), self.group.all_reduce_min(available)
 
-        capacity = pools.fit_pools(model.cache_specs, kv_dtype, capacity, self.options, budget)
+        if self.group is not None and self.options.speculative_model:  # only rank 0 has it
+            draft_block = -self.group.all_reduce_min(-draft_block)
+        given = capacity, self.options, budget, draft_block
+        capacity = pools.fit_pools(model.cache_specs, kv_dtype, *given)
         sizes = pools.describe(model.cache_specs, kv_dtype, capacity)
         logger.info("Weights take %s. %s", sizing.in_gib(weights), sizes)
         return capacity

@@ -37,7 +37,9 @@ class CacheBytes:
     window: int  # the longest that slides
 
     @classmethod
-    def of(cls, specs: Sequence[CacheSpec], dtype: torch.dtype, context: int) -> "CacheBytes":
+    def of(
+        cls, specs: Sequence[CacheSpec], dtype: torch.dtype, context: int, draft_block: int = 0
+    ) -> "CacheBytes":
         def block(layer: Attention) -> int:
             head = layer.head_size * dtype.itemsize + (4 if dtype in KV_CODES else 0)
             return BLOCK_SIZE * (1 if layer.latent else 2) * layer.kv_heads * head
@@ -47,7 +49,7 @@ class CacheBytes:
         windowed = sum(map(block, sliding))
         shapes = [s for spec in specs if isinstance(spec, RecurrentState) for s in spec.shapes]
         return cls(
-            block=sum(map(block, layers)) - windowed or BLOCK_SIZE * _HISTORY_BYTES,
+            block=sum(map(block, layers)) - windowed + draft_block or BLOCK_SIZE * _HISTORY_BYTES,
             window_block=windowed,
             state=4 * sum(map(prod, shapes)),
             window=max((layer.window or 0 for layer in sliding), default=0),
@@ -97,19 +99,20 @@ def fit_pools(
     capacity: Capacity,
     options: ModelOptions,
     budget: Callable[[Demand], tuple[int, int]],
+    draft_block: int = 0,
 ) -> Capacity:
     """Pools that one sequence can fill alone, up to the context. `budget` gives their default
-    size together, and the most that they may have."""
+    size together, and the most that they may have. A draft model adds to each block."""
     wanted = capacity.max_model_len
     while True:
-        each = CacheBytes.of(specs, dtype, context := capacity.max_model_len)
+        each = CacheBytes.of(specs, dtype, context := capacity.max_model_len, draft_block)
         default, available = budget(_demand(each, capacity))
         limits = _share_out(each, capacity, options, default, available)
         tokens = limits.num_blocks * BLOCK_SIZE
         check_context_fits(options, tokens)
         capacity = attrs.evolve(capacity, max_model_len=min(context, tokens))
         # A window no longer slides once the context is as short, and that changes the sums.
-        if each == CacheBytes.of(specs, dtype, capacity.max_model_len):
+        if each == CacheBytes.of(specs, dtype, capacity.max_model_len, draft_block):
             break
     if (needed := each.total_for(limits)) > available:
         flag = "--max-model-len" if options.kv_cache_tokens is None else "--kv-cache-tokens"

@@ -51,6 +51,7 @@ class ModelRunner:
         # Set on rank 0 once loading has ended. Until then every rank runs the same steps unasked.
         self.announces = False
         self.tiles: TileRunner | None = None  # likewise, if the model reads images
+        self.draft: ModelRunner | None = None  # likewise
         inputs, limits = executor.inputs, capacity.limits
         self._logit_rows: tuple[tuple[int, ...], NDArray[np.int_], NDArray[np.int_]]
         self._stager, self._planner = Stager(capacity, replay), SamplePlanner()
@@ -113,7 +114,7 @@ class ModelRunner:
 
     def close(self) -> None:
         """Let go of the model and its KV, whoever still refers to this runner."""
-        del self.executor, self.tiles, self._inputs_of, self._outputs_of
+        del self.executor, self.tiles, self.draft, self._inputs_of, self._outputs_of
 
     @contextmanager
     def _recoverable(self) -> Iterator[None]:

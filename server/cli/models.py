@@ -28,6 +28,7 @@ FIRST_ONLY = (
     "kv_cache_dtype",
     "mm_processor_kwargs",
     "lora_modules",
+    "speculative_model",
 )
 _NAME_FLAG, _ADAPTER_FLAG = "--served-model-name", "--lora-modules"
 

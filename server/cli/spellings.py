@@ -48,7 +48,7 @@ _ADVICE = {
     "is not supported: use --kv-cache-tokens": "--num-gpu-blocks-override --kv-cache-memory-bytes",
     "is not supported: use --max-queued-requests": "--max-concurrent-requests",
     "is not supported: use --kernels": "--backend --attention-backend",
-    "is not supported: use --speculative ngram": "--speculative-config --speculative-algorithm",
+    "is not supported: use --speculative-model": "--speculative-config --speculative-algorithm",
     "is not supported: use --ssl-certfile and --ssl-keyfile": "--ssl",
     "is not supported: use --log-level": (
         "--disable-log-requests --enable-log-requests --disable-log-stats --uvicorn-log-level "

@@ -1,14 +1,14 @@
 """The Trio half of the engine: a memory channel for each sequence, and the thread's supervision."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from queue import SimpleQueue
 
 import attrs
 import trio
 
-from triolet.model.runtime.interface import Capacity, Runner, Sampled, TokenMask
+from triolet.model.runtime.interface import Capacity, Runner, Sampled
 from triolet.scheduler.batch import Progress, Statistics
 from triolet.scheduler.encoder_scheduler import scheduler_for
 from triolet.server.common.errors import (
@@ -128,8 +128,8 @@ class Bridge:
         self._has_work.set()
         return leases
 
-    def send_masks(self, sequence_id: int, masks: Sequence[TokenMask]) -> None:
-        self._put(Masks(sequence_id, masks))
+    def send_masks(self, masks: Masks) -> None:
+        self._put(masks)
 
     def abort(self, sequence_ids: tuple[int, ...], error: GenerationError) -> None:
         self._put(Abort(sequence_ids, error))

@@ -9,6 +9,7 @@ from queue import Empty, SimpleQueue
 
 import attrs
 
+from triolet.model.drafting.drafter import Candidate, Drafter
 from triolet.model.runtime.interface import (
     Draws,
     Runner,
@@ -56,6 +57,7 @@ class StepLoop:
         self._publish = publish
         self._scheduler = scheduler_for(runner.capacity.limits)
         self._pacer = Pacer(runner.capacity.step_seconds)
+        self._drafter = Drafter(runner)
         self._settings: dict[int, SamplerSettings] = {}
         self._masked: dict[int, MaskState] = {}
         self._scoring: set[int] = set()  # sequences whose prompt is scored
@@ -68,11 +70,14 @@ class StepLoop:
 
     def run(self) -> None:
         """Step until told to stop."""
-        capacity, scheduler, resting = self._runner.capacity, self._scheduler, False
+        capacity, scheduler, drafter = self._runner.capacity, self._scheduler, self._drafter
+        resting = False
         while self._take_commands(wait=resting):
-            batch = scheduler.schedule(capacity.max_num_batched_tokens, self._pacer.budget)
+            drafts = self._in_flight is None and drafter.wants_rows
+            batch = scheduler.schedule(capacity.max_num_batched_tokens, self._pacer.budget, drafts)
             resting = not batch and self._in_flight is None and scheduler.is_stalled
             try:
+                batch = self._with_drafts(batch)
                 began = self._launch(batch, resting)
                 # Between the two halves of the next step: a grammar's mask needs this token.
                 self._commit()
@@ -82,9 +87,23 @@ class StepLoop:
             except StepOutOfMemory:
                 self._commit()
                 self._recover_from_oom(batch)
-            if self._in_flight is not None and not capacity.overlaps:
+            if self._in_flight is not None and (
+                not capacity.overlaps or drafter.wants_commit(batch)
+            ):
                 self._commit()
-                self._pacer.observe(batch.cost, time.perf_counter() - began)
+                self._pacer.observe(batch.cost, seconds := time.perf_counter() - began)
+                drafter.observe(batch, seconds)
+
+    def _with_drafts(self, batch: Batch) -> Batch:
+        if batch.reserved and self._drafter.has_model:  # no token or acknowledgement waits for it
+            self._send_update((), ())
+            self._crossed_early = True
+        candidates = []
+        for _, span, tokens in self._spans_of(batch, batch.reserved):
+            grammar = self._masked.get(key := span.sequence_id)
+            forced = grammar.forced_after(tokens) if grammar else ()
+            candidates.append(Candidate(span, tokens, self._settings[key], forced))
+        return self._drafter.fill(batch, candidates)
 
     def _launch(self, batch: Batch, resting: bool) -> float:
         """Send the turn's update, and start the forward pass. Returns when that began."""
@@ -113,9 +132,9 @@ class StepLoop:
 
     def _obey(self, command: Command) -> None:
         match command:
-            case Masks(sequence_id, masks):
-                if sequence_id in self._masked:
-                    self._masked[sequence_id].masks = masks
+            case Masks(sequence_id, masks, forced):
+                if state := self._masked.get(sequence_id):
+                    state.masks, state.forced = masks, forced
                     self._scheduler.resume(sequence_id)
             case Submit(first_id, jobs, settings, priority, masked):
                 self._scheduler.add(first_id, jobs, priority)
@@ -136,6 +155,7 @@ class StepLoop:
 
     def _release(self, sequence_id: int, cause: str) -> None:
         self._scheduler.release(sequence_id)
+        self._drafter.release(sequence_id)
         self._masked.pop(sequence_id, None)
         self._scoring.discard(sequence_id)
         if self._settings.pop(sequence_id, None) is not None:

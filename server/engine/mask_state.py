@@ -13,6 +13,7 @@ class MaskState:
     def __init__(self, prompt_length: int) -> None:
         self._prompt_length = prompt_length
         self.masks: Sequence[TokenMask] = ()  # empty until the latest request is answered
+        self.forced: Sequence[Sequence[int]] = ()  # as in `Masks`
         self._asked_at = 0  # the position that it was for
         self._drafts: tuple[int, ...] = ()
 
@@ -21,8 +22,15 @@ class MaskState:
         if self._asked_at == len(tokens):
             return None
         new = tuple(tokens[self._asked_at or self._prompt_length :])
-        self._asked_at, self._drafts, self.masks = len(tokens), _drafts_of(span), ()
+        self._asked_at, self._drafts = len(tokens), _drafts_of(span)
+        self.masks = self.forced = ()
         return MaskRequest(span.sequence_id, new, self._drafts)
+
+    def forced_after(self, tokens: list[int]) -> Sequence[int]:
+        """What is left of a run of forced tokens, if the latest token began one."""
+        index = len(tokens) - 1 - self._asked_at
+        run = self.forced[index] if 0 <= index < len(self.forced) else ()
+        return run[1:] if run and run[0] == tokens[-1] else ()
 
     def has_masks(self, span: Span) -> bool:
         return bool(self.masks) and self._drafts[: span.drafts] == _drafts_of(span)

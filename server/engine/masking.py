@@ -13,9 +13,10 @@ from triolet.model.runtime.interface import TokenMask
 from triolet.server.common.errors import GenerationError, GrammarError
 from triolet.server.engine.bridge import Bridge
 from triolet.server.engine.lease import Lease
-from triolet.server.engine.messages import MaskRequest
+from triolet.server.engine.messages import MaskRequest, Masks
 from triolet.server.engine.thinking_budget import ThinkingBudget
 from triolet.server.text.grammar import compiler
+from triolet.server.text.grammar.frames import MOST_FORCED
 from triolet.server.text.grammar.process import GrammarProcess, GrammarRefused
 
 
@@ -76,10 +77,12 @@ class MaskServer:
             self._send(request, (anything,) * (len(request.drafts) + 1))
             request = await self._requests.receive()
 
-    def _send(self, request: MaskRequest, masks: tuple[TokenMask, ...]) -> None:
+    def _send(
+        self, request: MaskRequest, masks: tuple[TokenMask, ...], forced: Sequence[list[int]] = ()
+    ) -> None:
         if self._budget is not None:
             masks = self._budget.narrow(request, masks)
-        self._bridge.send_masks(request.sequence_id, masks)
+        self._bridge.send_masks(Masks(request.sequence_id, masks, forced))
 
     async def _answer(self, matcher: GrammarProcess, first: MaskRequest) -> None:
         waiting = self._requests.statistics().current_buffer_used
@@ -94,5 +97,7 @@ class MaskServer:
         message = {"requests": requests, "ended": ended, "seconds": compiler.MOST_SECONDS}
         await matcher.send(json.dumps(message).encode())
         for request in requests:
-            masks = np.frombuffer(await matcher.receive(), np.int32)
-            self._send(request, tuple(masks.reshape(len(request.drafts) + 1, -1)[:, : self._words]))
+            words = np.frombuffer(await matcher.receive(), np.int32)
+            rows = words.reshape(len(request.drafts) + 1, -1)
+            forced = [[t for t in run if t >= 0] for run in rows[:, :MOST_FORCED].tolist()]
+            self._send(request, tuple(rows[:, MOST_FORCED:][:, : self._words]), forced)

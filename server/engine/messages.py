@@ -34,6 +34,7 @@ class Masks(NamedTuple):
 
     sequence_id: int
     masks: Sequence[TokenMask]
+    forced: Sequence[Sequence[int]] = ()  # for each mask: the tokens that must come from there on
 
 
 @attrs.frozen

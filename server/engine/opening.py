@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from itertools import chain
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import attrs
 
@@ -22,6 +23,9 @@ from triolet.server.engine.options import EngineOptions
 from triolet.server.text.pooled_texts import TextTokenizer
 from triolet.server.text.prompts import PromptEncoder
 from triolet.server.text.tokenizer_files import load_tokenizer, with_template
+
+if TYPE_CHECKING:
+    from triolet.model.checkpoint.locate import Checkpoint
 
 logger = logging.getLogger("triolet.engine")
 
@@ -44,6 +48,7 @@ class ModelFiles:
 def read_model(name: str, options: EngineOptions) -> ModelFiles:
     # Here, so that the seconds which torch takes to import are not spent on the event loop.
     from triolet.model.checkpoint.adapted_model import find_model
+    from triolet.model.checkpoint.draft_files import check_same_tokens, draft_options, find_draft
     from triolet.model.runtime.loader import fetch_weights, open_runner
 
     checkpoint, found = find_model(name, options)
@@ -54,11 +59,12 @@ def read_model(name: str, options: EngineOptions) -> ModelFiles:
     for each, count in Counter(chain(options.names_of(name), *names)).items():
         if count > 1:
             raise LoadError(f"an adapter is named {each!r}, as is another model; rename it")
-    path, tokenizer, decodes = checkpoint.path, None, not checkpoint.is_encoder
-    if checkpoint.has_tokenizer and checkpoint.gguf is not None:
-        tokenizer = with_template(checkpoint.gguf.tokenizer(), options.chat_template)
-    elif checkpoint.has_tokenizer:
-        tokenizer = load_tokenizer(path, options.chat_template, decodes)
+    path, decodes = checkpoint.path, not checkpoint.is_encoder
+    tokenizer = _tokenizer_of(checkpoint, options.chat_template)
+    if options.speculative_model:
+        checkpoint = attrs.evolve(checkpoint, draft=(draft := find_draft(checkpoint, options)))
+        if tokenizer is not None and (drafts_own := _tokenizer_of(draft, None)) is not None:
+            check_same_tokens(tokenizer, drafts_own, options)
     defaults = checkpoint.defaults(tokenizer.eos_token_id if tokenizer else None)
     try:
         Sampling(**defaults.sampling)
@@ -80,6 +86,8 @@ def read_model(name: str, options: EngineOptions) -> ModelFiles:
     size = options.tensor_parallel_size
     member = from_torchrun(size) or Membership(size=size, local_size=size)
     fetch_weights(checkpoint, options, member)
+    if checkpoint.draft is not None:
+        fetch_weights(checkpoint.draft, draft_options(options))
     stored = 0
     with suppress(OSError):  # loading will say what is wrong
         stored = 0 if options.load_format == "dummy" else checkpoint.weight_bytes()
@@ -93,6 +101,14 @@ def read_model(name: str, options: EngineOptions) -> ModelFiles:
         options=options,
         adapters=dict(zip(names, adapters, strict=True)),
     )
+
+
+def _tokenizer_of(checkpoint: "Checkpoint", template: str | None) -> Any:
+    if not checkpoint.has_tokenizer:
+        return None
+    if checkpoint.gguf is not None:
+        return with_template(checkpoint.gguf.tokenizer(), template)
+    return load_tokenizer(checkpoint.path, template, not checkpoint.is_encoder)
 
 
 def _warn_of_own_template(name: str, folder: Path, served: object) -> None:

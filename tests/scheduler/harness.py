@@ -4,6 +4,7 @@ import math
 from collections import Counter
 
 from tests.support.fake import babble
+from triolet.model.drafting.ngrams import Ngrams
 from triolet.scheduler.batch import PLACEHOLDER, Job, Limits
 from triolet.scheduler.scheduler import Scheduler
 
@@ -75,7 +76,8 @@ class Harness:
         self.check()
 
     def launch(self, budget=64, cost=math.inf):
-        batch = self.scheduler.schedule(budget, cost)
+        batch = self.scheduler.schedule(budget, cost, drafts=True)
+        batch = batch.with_drafts(self._drafts(batch))
         rows = sum(len(span.tokens) for span in batch.spans)
         assert rows <= budget
         assert sum(span.logit_rows for span in batch.spans) <= self.scheduler.limits.max_logit_rows
@@ -96,6 +98,14 @@ class Harness:
         self.in_flight.append((batch, [token for tokens in drawn.values() for token in tokens]))
         self.check()
         return batch
+
+    def _drafts(self, batch):
+        """As many as may be."""
+        drafts, left = {}, batch.spare_rows
+        for key, rows in batch.reserved.items():
+            guesses = Ngrams().propose(self.scheduler.running[key].tokens, min(rows, left))
+            drafts[key], left = [token for token, _ in guesses], left - len(guesses)
+        return drafts
 
     def _encode(self, piece):
         limits, tile, places = self.scheduler.limits, piece.tile, piece.places

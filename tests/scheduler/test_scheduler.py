@@ -2,7 +2,6 @@ import pytest
 
 from tests.scheduler.harness import Harness, expected_reply
 from triolet.scheduler.batch import FAILED, PLACEHOLDER
-from triolet.scheduler.drafts import Drafter
 
 PROMPT = list(range(17))  # four full blocks and one token
 
@@ -135,17 +134,3 @@ def test_drafts_save_steps_on_a_reply_that_copies():
     assert steps <= 10
     statistics = harness.scheduler.statistics()
     assert statistics.accepted_draft_tokens == statistics.draft_tokens == 40 - steps
-
-
-@pytest.mark.parametrize(
-    ("tokens", "draft"),
-    [
-        ([1], ()),
-        ([1, 2, 3, 4], ()),
-        ([1, 2, 3, 4, 5, 9, 1, 2, 3], (4, 5)),
-        ([7] * 7, (7,) * 5),
-        ([0xD800, 150_000, 5, 0xD800, 150_000], (5,)),
-    ],
-)
-def test_the_drafter_proposes_what_followed_before(tokens, draft):
-    assert Drafter().propose(tokens, limit=8) == draft

@@ -56,6 +56,7 @@ class FakeRunner:
         overlaps=False,
         step_seconds=0.0,
         before_step=None,
+        draft=None,
     ):
         limits = Limits(
             kv_cache_tokens // block_size,
@@ -72,6 +73,7 @@ class FakeRunner:
             overlaps=overlaps,
         )
         self.model = model
+        self.draft = draft
         self.step_seconds = step_seconds
         self.before_step = before_step
         self.steps = self.rows = 0

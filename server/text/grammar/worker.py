@@ -7,6 +7,7 @@ import resource
 import signal
 import socket
 import time
+from array import array
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -18,7 +19,7 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 from tokenizers import Tokenizer
 
 from triolet.server.text.grammar.forking import serve_forks
-from triolet.server.text.grammar.frames import HEADER, FrameKind, frame
+from triolet.server.text.grammar.frames import HEADER, MOST_FORCED, FrameKind, frame
 from triolet.server.text.grammar.relaxing import relax
 from triolet.server.text.grammar.tokens import GrammarTokens
 
@@ -122,16 +123,23 @@ def _masks(matcher: LLMatcher, tokens: list[int], drafts: list[int]) -> list[byt
     """Take the tokens. Then: what may come next, and what may follow each draft."""
     for token in tokens:
         matcher.consume_token(token)
-    masks = [_mask(matcher)]
+    masks, forced = [_mask(matcher)], [_forced(matcher)]
     for draft in drafts:
         # What follows a forbidden draft is never used, since no draw can agree with it.
         if matcher.is_stopped() or not masks[-1][draft // 8] >> draft % 8 & 1:
             break
         matcher.consume_token(draft)
         masks.append(_mask(matcher))
+        forced.append(_forced(matcher))
     if taken := len(masks) - 1:
         matcher.rollback(taken)
-    return masks + masks[-1:] * (len(drafts) - taken)
+    rows = list(map(bytes.__add__, forced, masks))
+    return rows + rows[-1:] * (len(drafts) - taken)
+
+
+def _forced(matcher: LLMatcher) -> bytes:
+    tokens = [] if matcher.is_stopped() else matcher.compute_ff_tokens()
+    return array("i", (tokens + [-1] * MOST_FORCED)[:MOST_FORCED]).tobytes()
 
 
 def _mask(matcher: LLMatcher) -> bytes:
