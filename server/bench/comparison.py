@@ -3,6 +3,7 @@
 import random
 from collections.abc import Mapping, Sequence
 from itertools import product
+from typing import Any
 
 import attrs
 from tqdm import tqdm
@@ -22,6 +23,7 @@ class Comparison:
     abort_rate: float = 0.0
     model: str | None = None
     api_key: str | None = None
+    sampling: Mapping[str, Any] = attrs.Factory(dict)
 
     async def run(self) -> list[Result]:
         generator = random.Random()  # unseeded: a second run must not find its prompts cached
@@ -30,14 +32,17 @@ class Comparison:
         for name, task in product(self.urls, dict.fromkeys(each.task for each in self.workloads)):
             url = self.urls[name].rstrip("/").removesuffix("/v1")
             model = self.model or await first_model(url, self.api_key, task)
-            adapters = await self._adapters(url)
-            targets[name, task] = target = BenchedServer(url, model, self.api_key, adapters)
+            target = BenchedServer(
+                url, model, self.api_key, await self._adapters(url), self.sampling
+            )
+            targets[name, task] = target
             await target.run(draw_calls(WARM_UPS[task], generator, self.vocab_size, 0), clients=2)
         # The servers alternate, so that a machine whose speed drifts favours none of them.
         turns = list(product(self.workloads, range(self.rounds), self.urls))
         with tqdm(turns, unit="round", disable=None, leave=False) as bar:
             for workload, _, name in bar:
-                calls = draw_calls(workload, generator, self.vocab_size, self.abort_rate)
+                if name == next(iter(self.urls)):  # all get the same lengths and arrivals
+                    calls = draw_calls(workload, generator, self.vocab_size, self.abort_rate)
                 one = await targets[name, workload.task].run(calls, workload.clients)
                 measured.setdefault((workload, name), []).append(one)
         return [summarise(name, workload, rounds) for (workload, name), rounds in measured.items()]

@@ -36,9 +36,10 @@ class Result:
 
 
 def summarise(server: str, workload: Workload, rounds: Sequence[Round]) -> Result:
-    each = workload.shared + workload.input if workload.counts_input else workload.output
-    finished = [sum(t.call.abort_after is None for t in one.timings) for one in rounds]
-    rates = [each * count / one.seconds for count, one in zip(finished, rounds, strict=True)]
+    side = 0 if workload.counts_input else 1
+    counts = [[t.lengths[side] for t in r.timings if t.call.abort_after is None] for r in rounds]
+    finished = list(map(len, counts))
+    rates = [sum(own) / one.seconds for own, one in zip(counts, rounds, strict=True)]
     texts = None
     if workload.texts:
         texts = statistics.median(workload.texts * len(one.timings) / one.seconds for one in rounds)

@@ -1,11 +1,15 @@
-"""What a benchmark asks of a server. Prompts are random ids, texts are random words, and replies
-have a fixed length, so every server does the same work."""
+"""What a benchmark asks of a server. Unless they come from a file, prompts are random ids,
+texts are random words and replies have a set length, so every server does the same work."""
 
+import math
 import random
+from itertools import accumulate
+from typing import Any
 
 import attrs
 
 from triolet.arithmetic import ceil_div
+from triolet.server.bench.prompt_files import read_prompts
 
 FIRST_TOKEN_ID = 300  # past the control and byte tokens of common vocabularies
 FEWEST_WORDS = 4
@@ -27,6 +31,10 @@ class Workload:
     output: int = 128
     texts: int = 0  # to embed in each request, in place of a prompt; `input` is their most words
     adapters: int = 0  # of the server's LoRA adapters, among which the requests take turns
+    longest_input: int = 0  # if given, lengths are drawn evenly from `input` up to this
+    longest_output: int = 0  # likewise
+    rate: float = 0.0  # requests a second, which arrive at random whether or not others have ended
+    prompts: str | None = None  # a file of them. Replies then end by themselves, or at `output`
 
     @property
     def task(self) -> str:
@@ -35,7 +43,7 @@ class Workload:
     @property
     def counts_input(self) -> bool:
         """With one token to write, the rate that matters is that of reading the prompt."""
-        return self.output == 1
+        return max(self.output, self.longest_output) == 1
 
 
 @attrs.frozen
@@ -45,6 +53,8 @@ class Call:
     abort_after: int | None  # this many events; None reads to the end
     texts: tuple[str, ...] = ()
     adapter: int | None = None
+    given: dict[str, Any] | None = None  # a real prompt, in place of `prompt`
+    arrival: float | None = None  # in seconds since the round began
 
 
 STANDARD = (
@@ -65,6 +75,8 @@ WARM_UPS = {
 
 _LEAST = {"clients": 1, "requests": 1, "shared": 0, "input": 1, "output": 1}
 _LEAST |= {"texts": 0, "adapters": 0}
+_EXCLUSIVE = [("prompts", other) for other in ("input", "shared", "texts")]
+_EXCLUSIVE += [("texts", other) for other in ("longest_input", "adapters")]
 
 
 def parse_workload(text: str) -> Workload:
@@ -72,40 +84,73 @@ def parse_workload(text: str) -> Workload:
     for workload in STANDARD + EMBEDDING:
         if workload.name == text:
             return workload
-    settings = {}
+    settings: dict[str, Any] = {}
     for setting in text.split(","):
         key, _, value = setting.strip().partition("=")
-        if key not in _LEAST:
-            names = ", ".join(workload.name for workload in STANDARD + EMBEDDING)
-            raise ValueError(f"{key!r} is no workload ({names}) or setting ({', '.join(_LEAST)})")
-        if not value.isdecimal() or int(value) < _LEAST[key]:
-            raise ValueError(f"{key} must be a whole number from {_LEAST[key]} up, not {value!r}")
-        settings[key] = int(value)
-    settings.setdefault("requests", settings.get("clients", 1))
+        settings |= _parse_setting(key, value)
+    for one, other in _EXCLUSIVE:
+        if settings.get(one) and settings.get(other):
+            raise ValueError(f"{other.replace('longest_', 'a range of ')} cannot go with {one}")
+    in_file = len(read_prompts(settings["prompts"])) if "prompts" in settings else 0
+    settings.setdefault("requests", in_file or settings.get("clients", 1))
+    if "rate" in settings:
+        settings.setdefault("clients", settings["requests"])
     return Workload(text, **settings)
+
+
+def _parse_setting(key: str, value: str) -> dict[str, Any]:
+    if key == "prompts":
+        return {key: value}
+    if key == "rate":
+        if not (value.replace(".", "", 1).isdecimal() and 0 < float(value) < math.inf):
+            raise ValueError(f"rate must be a number above 0, not {value!r}")
+        return {key: float(value)}
+    if key not in _LEAST:
+        names = ", ".join(workload.name for workload in STANDARD + EMBEDDING)
+        keys = ", ".join([*_LEAST, "rate", "prompts"])
+        raise ValueError(f"{key!r} is no workload ({names}) or setting ({keys})")
+    bounds = value.split("-", 1) if key in ("input", "output") else [value]
+    if not all(each.isdecimal() and int(each) >= _LEAST[key] for each in bounds):
+        raise ValueError(f"{key} must be a whole number from {_LEAST[key]} up, not {value!r}")
+    return dict(zip((key, f"longest_{key}"), sorted(map(int, bounds)), strict=False))
 
 
 def draw_calls(
     workload: Workload, generator: random.Random, vocab_size: int, abort_rate: float
 ) -> list[Call]:
+    count = workload.requests
     if workload.texts:
-        return [
-            Call([], 0, None, draw_texts(workload, generator)) for _ in range(workload.requests)
-        ]
+        calls = [Call([], 0, None, draw_texts(workload, generator)) for _ in range(count)]
+    else:
+        calls = _draw_generations(workload, generator, vocab_size, abort_rate)
+    if not workload.rate:
+        return calls
+    arrivals = accumulate((generator.expovariate(workload.rate) for _ in calls), initial=0.0)
+    return [attrs.evolve(call, arrival=at) for call, at in zip(calls, arrivals, strict=False)]
+
+
+def _draw_generations(
+    workload: Workload, generator: random.Random, vocab_size: int, abort_rate: float
+) -> list[Call]:
     ids = range(FIRST_TOKEN_ID if vocab_size > 2 * FIRST_TOKEN_ID else 0, vocab_size)
     prefix = generator.choices(ids, k=workload.shared)
     # At least one finishes, so that there is a rate to report.
     aborts = min(round(abort_rate * workload.requests), workload.requests - 1)
     aborted = set(generator.sample(range(workload.requests), aborts))
-    return [
-        Call(
-            prefix + generator.choices(ids, k=workload.input),
-            workload.output,
-            generator.randrange(ceil_div(workload.output, 2)) if index in aborted else None,
-            adapter=index % workload.adapters if workload.adapters else None,
+    real, calls = read_prompts(workload.prompts) if workload.prompts else (), []
+    for index in range(workload.requests):
+        length = generator.randint(workload.input, workload.longest_input or workload.input)
+        output = generator.randint(workload.output, workload.longest_output or workload.output)
+        calls.append(
+            Call(
+                [] if real else prefix + generator.choices(ids, k=length),
+                output,
+                generator.randrange(ceil_div(output, 2)) if index in aborted else None,
+                adapter=index % workload.adapters if workload.adapters else None,
+                given=real[index % len(real)] if real else None,
+            )
         )
-        for index in range(workload.requests)
-    ]
+    return calls
 
 
 def draw_texts(workload: Workload, generator: random.Random) -> tuple[str, ...]:

@@ -19,6 +19,14 @@ from triolet.server.client import ClientError
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
 
 
+def _json_object(text: str) -> dict[str, Any]:
+    if not isinstance(given := json.loads(text), dict):
+        raise ValueError("it must be a JSON object")
+    if fixed := given.keys() & {"model", "prompt", "messages", "max_tokens", "stream", "n"}:
+        raise ValueError(f"{min(fixed)} is set by the workload")
+    return given
+
+
 @click.command()
 @click.argument("servers", metavar="[NAME=]URL...", nargs=-1, required=True)
 @click.option(
@@ -29,8 +37,16 @@ _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
     type=parse_workload,
     metavar="WORKLOAD",
     help="single, batch, prefill, agents, embed, embed-batch, embed-query, or "
-    "clients=N,requests=N,shared=N,input=N,output=N,texts=N,adapters=N. May be repeated. "
+    "clients=N,requests=N,shared=N,input=N,output=N,texts=N,adapters=N,rate=N,prompts=FILE. "
+    "A length may be a range, such as 30-400. May be repeated. "
     "Default: the first four.",
+)
+@click.option(
+    "--sampling",
+    type=_json_object,
+    default="{}",
+    metavar="JSON",
+    help='Fields for every request, such as {"temperature": 0.7}. Default: greedy.',
 )
 @click.option("--rounds", type=click.IntRange(1), default=3, help="Rounds of each. Default: 3.")
 @click.option(

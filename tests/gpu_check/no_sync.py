@@ -18,11 +18,13 @@ from tests.gpu_check.report import REPORT
 from tests.support.families import save_family
 from tests.support.oracle import complete_together, random_prompts
 
+ITSELF = "itself"
 ENGINES = {
     "dense": ("llama3", {}),
     "experts": ("qwen3_moe", {}),
     "eager": ("llama3", {"enforce_eager": True}),
     "drafts": ("llama3", {"speculative": "ngram"}),
+    "draft model": ("llama3", {"speculative_model": ITSELF}),
     "quantized": ("llama3", {"quantization": "int4"}),
 }
 NEWER_ENGINES = {
@@ -72,6 +74,7 @@ async def exercise(engine, rehearsal):
 async def check(folder, options, rehearsal):
     sizes = {"max_model_len": 128, "kv_cache_tokens": 256}
     sizes |= {"max_num_seqs": 8, "max_num_batched_tokens": 48}
+    options = {key: folder if value == ITSELF else value for key, value in options.items()}
     async with triolet.open_engine(folder, **sizes | on_triton(rehearsal) | options) as engine:
         if rehearsal:  # a CPU has no such mode
             return await exercise(engine, rehearsal)

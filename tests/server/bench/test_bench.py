@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 import triolet
 from tests.support.encoders import save_encoder
-from tests.support.fake import FakeRunner, open_fake_engine
+from tests.support.fake import FakeRunner, open_fake_engine, script
 from tests.support.server import open_fake_server, open_server
 from triolet.scheduler.batch import FAILED
 from triolet.server.bench.results import Percentiles, summarise
@@ -91,6 +91,11 @@ async def test_a_server_that_refuses_or_fails_gives_no_figure():
         (["http://127.0.0.1:1", "http://127.0.0.1:1/"], "same name"),
         (["http://127.0.0.1:1", "-w", "singel"], "'singel' is no workload"),
         (["http://127.0.0.1:1", "-w", "clients=0"], "clients must be a whole number from 1"),
+        (["http://127.0.0.1:1", "-w", "input=0-5"], "input must be a whole number from 1"),
+        (["http://127.0.0.1:1", "-w", "rate=nan"], "rate must be a number above 0"),
+        (["http://127.0.0.1:1", "-w", "prompts=README.md"], "README.md, line 1 is not JSON"),
+        (["http://127.0.0.1:1", "-w", "prompts=x,input=4"], "input cannot go with prompts"),
+        (["http://127.0.0.1:1", "--sampling", '{"n": 2}'], "n is set by the workload"),
         (["http://127.0.0.1:1", "--json", "no/such/folder.json"], "cannot create"),
     ],
 )
@@ -101,7 +106,7 @@ async def test_a_wrong_argument_is_named(arguments, cause):
 
 
 def test_the_figures_of_known_timings():
-    whole, cut = Call([1], 3, None), Call([1], 3, 1)
+    whole, cut = Call([1] * 30, 3, None), Call([1] * 30, 3, 1)
     timings = Timing(whole, (0.25, 0.5, 1.0)), Timing(cut, (2.0,))
     rounds = [Round(seconds, timings) for seconds in (1, 6, 2)]
     result = summarise("s", Workload("w", shared=10, input=20, output=3), rounds)
@@ -117,3 +122,30 @@ def test_a_round_shares_its_prefix_and_nothing_more():
     assert len({tuple(call.prompt[:512]) for call in calls}) == 1
     assert len({tuple(call.prompt[512:]) for call in calls}) == 16
     assert {len(call.prompt) for call in calls} == {544}
+
+
+def test_lengths_fill_their_ranges_and_arrivals_keep_the_rate():
+    workload = parse_workload("requests=2000,input=3-6,output=1-2,rate=50")
+    calls = draw_calls(workload, random.Random(0), 30_000, 0)
+    assert {len(call.prompt) for call in calls} == {3, 4, 5, 6}
+    assert {call.output for call in calls} == {1, 2}
+    assert (workload.clients, workload.counts_input) == (2000, False)
+    assert calls[-1].arrival == pytest.approx(40, rel=0.1)
+
+
+async def test_real_prompts_end_by_themselves_and_take_the_sampling(tmp_path):
+    lines = [{"prompt": "Hello"}, {"body": {"messages": [{"role": "user", "content": "Hi"}]}}]
+    (file := tmp_path / "p.jsonl").write_text("\n\n".join(map(json.dumps, lines)))
+    keys = []
+
+    def model(prompt, generated, key):
+        keys.append(key)
+        return script("Yes")(prompt, generated)
+
+    async with open_fake_server(FakeRunner(model)) as server:
+        flags = "--sampling", '{"temperature": 1}', "--rounds", 1, "--json", tmp_path / "all.json"
+        result = await bench(server.address.url, "-w", f"prompts={file},rate=1000", *flags)
+        assert result.exit_code == 0, result.output
+        assert server.engine.statistics().generated_tokens == 2 * 8 + 2 * 4
+    assert all(keys)
+    assert json.loads((tmp_path / "all.json").read_text())[0]["completed"] == 2
