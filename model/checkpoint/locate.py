@@ -50,8 +50,8 @@ class Checkpoint:
     hub_name: str | None = None
     pipeline: Pipeline | None = None  # of a model that gives vectors
     tiler: Tiler | None = None  # of one that reads images
-    draft: "Checkpoint | None" = None  # only on the first rank
     adapters: tuple[AdapterFiles, ...] = attrs.field(default=(), kw_only=True)
+    draft: "Checkpoint | None" = None  # only on the first rank
 
     @property
     def path(self) -> Path:
