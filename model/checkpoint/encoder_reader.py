@@ -19,7 +19,7 @@ from triolet.model.networks.pipeline import LayerNorm
 from triolet.model.networks.rotary import plain_rotary_table
 from triolet.model.networks.step import Matrix, Projection
 from triolet.model.options import Quantization
-from triolet.model.quantization.quantize import quantize
+from triolet.model.quantization.quantize import quantize_for
 from triolet.model.quantization.regroup import stack
 
 
@@ -33,7 +33,7 @@ def pack_matrix(
     if isinstance(weight, Quantized):
         return kernels.pack(weight, bias)
     if quantization is not None:
-        return kernels.pack(quantize(weight.to(kernels.device), quantization), bias)
+        return kernels.pack(quantize_for(kernels, weight, quantization), bias)
     return kernels.pack(weight.to(dtype or weight.dtype), bias)
 
 
