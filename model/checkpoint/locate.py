@@ -51,6 +51,7 @@ class Checkpoint:
     pipeline: Pipeline | None = None  # of a model that gives vectors
     tiler: Tiler | None = None  # of one that reads images
     adapters: tuple[AdapterFiles, ...] = attrs.field(default=(), kw_only=True)
+    draft: "Checkpoint | None" = None  # only on the first rank
 
     @property
     def path(self) -> Path:
