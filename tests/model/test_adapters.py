@@ -64,6 +64,7 @@ async def test_adapters_match_peft_and_leave_the_base_as_it_was(tiny_model, adap
         assert_idle(engine)
 
 
+@pytest.mark.usefixtures("quick_start")
 async def test_under_triton(tiny_model, adapters):
     folders, models = adapters
     async with triolet.open_engine(tiny_model, lora_modules=folders, **INTERPRETER) as engine:
