@@ -194,4 +194,4 @@ class CpuKernels:
 def open_cpu_kernels(threads: int, rounds: bool = False) -> Iterator[CpuKernels]:
     """If it `rounds`, 16-bit weights are multiplied as integers where that is faster."""
     with closing(Pool(threads)) as pool:
-        yield CpuKernels(pool, rounds and TARGET.has_only_pairs)
+        yield CpuKernels(pool, rounds and TARGET.prefers_int16)

@@ -17,7 +17,6 @@ from triolet.kernels.block_forms import SLICE
 from triolet.kernels.cpu.block_layout import LAYOUTS, LINE, MINS_AT, BlockLayout
 from triolet.kernels.cpu.integer_tiles import (
     BLOCK_ROW_BYTES,
-    UNROLLED_STEPS,
     add_pairs,
     as_lanes_of,
     dot,
@@ -38,6 +37,8 @@ from triolet.kernels.cpu.tiles import (
     for_each_height,
     loop,
 )
+
+UNROLLED_STEPS = 2
 
 
 class _Block:

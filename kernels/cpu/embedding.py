@@ -6,6 +6,7 @@ from torch import Tensor
 from triolet.kernels.block_forms import SLICE
 from triolet.kernels.cpu.block_layout import LAYOUTS, LINE, MINS_AT
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled
+from triolet.kernels.cpu.int16_tiles import STRIP
 from triolet.kernels.cpu.integer_tiles import GROUP, INT8_OFFSET, run_of
 from triolet.kernels.cpu.native import as_float, half_to_float, pointer
 from triolet.kernels.cpu.packing import Panels
@@ -41,9 +42,9 @@ def _embed(form: int) -> Task:
                 scale = half_to_float(pointer(args[SCALES], np.uint16)[group * PANEL + column])
                 value = np.float32(code) * scale
             elif form == INT16:
-                strip = panel + column // LANES * args[PANEL_BYTES] // 2
-                line = strip + line_at(depth // 2, 4 * LANES, args[PLANE])
-                word = pointer(line, np.int16)[column % LANES * 2 + depth % 2]
+                strip = panel + column // STRIP * args[PANEL_BYTES] * STRIP // PANEL
+                line = strip + line_at(depth // 2, 4 * STRIP, args[PLANE])
+                word = pointer(line, np.int16)[column % STRIP * 2 + depth % 2]
                 value = np.float32(word) * pointer(args[SCALES], np.float32)[token]
             elif form == BFLOAT16:
                 value = as_float(halves[depth * PANEL + column % LANES * 2 + column // LANES] << 16)

@@ -15,6 +15,7 @@ from triolet.kernels.cpu.int16_tiles import (
     LEAST_SQUARES,
     LINE,
     LONG_GROUP,
+    STRIP,
     WEIGHT_LENGTH,
     store_codes,
 )
@@ -22,6 +23,7 @@ from triolet.kernels.cpu.native import as_float, pointer, shifted
 from triolet.kernels.cpu.planes import PLANES, line_at
 from triolet.kernels.cpu.pool import Operation
 from triolet.kernels.cpu.simd import LANES
+from triolet.kernels.cpu.tiles import PANEL
 
 MANTISSA = (1 << 23) - 1
 
@@ -36,9 +38,8 @@ def write_strips(
     padded = (pad(weight, (0, -inputs % LANES)) if inputs % LANES else weight).contiguous()
     depth = padded.shape[1]
     arguments = panels, plane, scales, padded, outputs, depth
-    return Operation(
-        compiled(_write_strips, form), 2 * len(panels), arguments, 2 * LANES * (depth + 2)
-    )
+    strips = len(panels) * PANEL // STRIP
+    return Operation(compiled(_write_strips, form), strips, arguments, 2 * STRIP * (depth + 2))
 
 
 @inline
@@ -52,9 +53,9 @@ def _write_strips(form: int) -> Task:
         depth, lines = args[DEPTH], args[DEPTH] // 2
         strip = args[STRIPS] + index * lines // PLANES * LINE
         scales = pointer(args[SCALES] + index * LINE, np.float32)
-        for lane in range(LANES):
+        for lane in range(STRIP):
             # Outputs past the last repeat it. Nothing reads their results.
-            row = args[MATRIX] + 2 * depth * min(index * LANES + lane, args[OUTPUTS] - 1)
+            row = args[MATRIX] + 2 * depth * min(index * STRIP + lane, args[OUTPUTS] - 1)
             peaks, longest, faults = simd.splat(0.0), np.float32(0), np.float32(0)
             for first in range(0, depth, LONG_GROUP):
                 squares = simd.splat(0.0)
@@ -72,7 +73,7 @@ def _write_strips(form: int) -> Task:
                 store_codes(codes, start, load_weights(form, row, start // LANES) * inverse)
         for line in range(lines):
             pairs = pointer(strip + line_at(line, LINE, args[PLANE]), np.int32)
-            for lane in range(LANES):
+            for lane in range(STRIP):
                 pairs[lane] = pointer(scratch, np.int32)[lane * (lines + 1) + line]
 
     return task

@@ -1,7 +1,8 @@
-"""The register tile for 16-bit weights as integers, which AVX2 multiplies faster than floats.
+"""The register tile for 16-bit weights as integers, which x86 multiplies faster than floats.
 
-A panel is two strips of 16 outputs. A strip is a line of `[16 outputs][2 inputs]` codes for each
-pair of inputs, in planes. Each output has a float32 scale. A row's group is its codes and a scale.
+A panel is cut into strips two registers wide. A strip is a line of `[outputs][2 inputs]` codes for
+each pair of inputs, in planes. Each output has a float32 scale. A row's group is its codes and a
+scale.
 
 Scales bound a group's Euclidean length, not its largest code. A dot product is at most the product
 of two lengths, so a whole group's is exact in 32 bits.
@@ -16,17 +17,18 @@ from numba.core import cgutils
 
 from triolet.kernels.cpu import simd
 from triolet.kernels.cpu.compiling import Pointer, inline
-from triolet.kernels.cpu.integer_tiles import add_pairs, settled
+from triolet.kernels.cpu.integer_tiles import add_pair_products, settled
 from triolet.kernels.cpu.native import F32, I32, I64, address_of, at, pointer, primitive
 from triolet.kernels.cpu.planes import PLANES, lookahead_in_planes
 from triolet.kernels.cpu.simd import LANES, emit_fma, load_before, spread, store
+from triolet.kernels.cpu.target import TARGET
 from triolet.kernels.cpu.tiles import advanced, each_height, loop
 
 LONG_GROUP = 128  # inputs; the last group may have fewer
-LINE = 4 * LANES  # bytes
+WIDTH = LANES if TARGET.wide else LANES // 2  # lanes of a register
+STRIP = 2 * WIDTH  # outputs
+LINE = 4 * STRIP  # bytes
 ROW_GROUP_BYTES = 2 * LONG_GROUP + 32
-INT16_ROWS = 6  # of the tallest tile
-WIDTH = 8  # lanes of a register
 
 # Rounding can add 6 to each. Their product is then still under 2^31.
 ROW_LENGTH, WEIGHT_LENGTH = 32_700, 65_400
@@ -61,25 +63,24 @@ def _add_products(b: Any, sums: list[list[Any]], pairs: Any, line: Any) -> None:
     columns = [b.load(at(b, line, _INTEGERS, offset)) for offset in _OFFSETS]
     for row, own in enumerate(sums):
         codes = spread(b, b.load(at(b, pairs, I32, row * ROW_GROUP_BYTES)), WIDTH)
-        products = [add_pairs(b, codes, column) for column in columns]
-        for total, product in zip(own, products, strict=True):
-            b.store(settled(b, b.add(b.load(total), product)), total)
+        for total, column in zip(own, columns, strict=True):
+            b.store(settled(b, add_pair_products(b, b.load(total), codes, column)), total)
 
 
 @primitive
 def int16_tile(*_: Any) -> Any:
-    """out[rows][16] += x @ lines, for `count` lines of each plane, without their scales."""
+    """out[rows][STRIP] += x @ lines, for `count` lines of each plane, without their scales."""
 
     def emit(b: Any, *arguments: Any) -> None:
         out, x, rows, lines, count, ahead, pace, plane = arguments
         lookahead = lookahead_in_planes(b, ahead, pace, plane)
-        for height in each_height(b, rows, INT16_ROWS):
+        for height in each_height(b, rows, TARGET.float_rows):
             sums = [[cgutils.alloca_once(b, _INTEGERS) for _ in _OFFSETS] for _ in range(height)]
             for own in sums:
                 for total in own:
                     b.store(_INTEGERS(None), total)
             with loop(b, count) as index:
-                lookahead.lines_read(1)
+                lookahead.lines_read(LINE // 64)
                 for part in range(PLANES):
                     line = advanced(b, advanced(b, lines, index, LINE), plane, part)
                     _add_products(

@@ -34,7 +34,6 @@ from triolet.kernels.cpu.tiles import (
 )
 
 GROUP = 32
-UNROLLED_STEPS = 2
 SCALES_AHEAD = 1024  # bytes to prefetch
 BLOCK_ROW_BYTES = GROUP + 16  # block_tiles.py describes them
 CODE_BYTES = {INT8: GROUP * PANEL, INT4: GROUP * PANEL // 2}
@@ -85,6 +84,13 @@ def add_pairs(b: Any, one: Any, other: Any) -> Any:
     return call(
         b, "llvm.x86.avx2.pmadd.wd", one.type, as_lanes_of(b, one, I16), as_lanes_of(b, other, I16)
     )
+
+
+def add_pair_products(b: Any, sums: Any, one: Any, other: Any) -> Any:
+    """IR: add to each int32 lane the products of its two int16."""
+    if not TARGET.unsigned_dot:
+        return b.add(sums, add_pairs(b, one, other))
+    return call(b, f"llvm.x86.avx512.vpdpwssd.{32 * sums.type.count}", sums.type, sums, one, other)
 
 
 def settled(b: Any, sums: Any) -> Any:

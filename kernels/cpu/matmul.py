@@ -13,10 +13,10 @@ from triolet.kernels.cpu.block_tiles import block_tile
 from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
 from triolet.kernels.cpu.float_tiles import float_tile
 from triolet.kernels.cpu.int16_tiles import (
-    INT16_ROWS,
     LINE,
     LONG_GROUP,
     ROW_GROUP_BYTES,
+    STRIP,
     int16_tile,
     round_group,
 )
@@ -61,7 +61,7 @@ def matmul(
     out: Tensor, x: Tensor, matrix: Panels, routing: Routing | None, arranged: Tensor
 ) -> list[Operation]:
     rows, row_bytes, is_integer = out.shape[0], arranged_row_bytes(matrix), matrix.form >= INT8
-    tallest = TARGET.integer_rows if is_integer else TARGET.float_rows
+    tallest = TARGET.integer_rows if is_integer and matrix.form != INT16 else TARGET.float_rows
     experts, panels, panel_bytes = matrix.data.shape
     if routing is None:
         parts = ceil_div(rows, max(FEWEST_BLOCK_ROWS, ROW_BLOCK_BYTES // row_bytes))
@@ -262,35 +262,37 @@ def _multiply_int16() -> Task:
     group_lines = LONG_GROUP // 2 // PLANES  # in each plane
 
     def task(args: Pointer, index: int, scratch: int) -> None:
-        panels, lines, plane = args[PANELS], args[PANEL_BYTES] // (2 * LINE), args[PLANE]
+        panels, lines, plane = args[PANELS], args[PANEL_BYTES] // (4 * PANEL), args[PLANE]
         expert, base, rows = _part(args, index // panels)
         if rows == 0:
             return
-        panel, tiles = index % panels, (rows + INT16_ROWS - 1) // INT16_ROWS
-        (lowest, taller), pace = divmod(rows, tiles), (LINE + tiles - 1) // tiles
+        panel, tiles = index % panels, (rows + args[TALLEST] - 1) // args[TALLEST]
+        (lowest, taller), pace = divmod(rows, tiles), (63 + tiles) // tiles
+        share = pace * LINE // 64  # of each line's bytes, that one tile fetches
         # The tiles share the fetching of the next group.
-        lead = args[AHEAD] + group_lines * (LINE - pace)
+        lead = args[AHEAD] + group_lines * (LINE - share)
         sums, biases = pointer(scratch, np.float32), row_of(args[BIAS], expert, panels * PANEL)
         scales = row_of(args[SCALES], expert, panels * PANEL)
         weights = args[WEIGHTS] + (expert * panels + panel) * args[PANEL_BYTES]
-        for column in range(panel * PANEL, (panel + 1) * PANEL, LANES):
-            prefetch(biases, column)
-            prefetch(scales, column)
-            for row in range(rows):
-                store(sums, row * LANES, simd.splat(0.0))
+        for column in range(panel * PANEL, (panel + 1) * PANEL, STRIP):
+            for lane in range(column, column + STRIP, LANES):
+                prefetch(biases, lane)
+                prefetch(scales, lane)
+            for place in range(0, rows * STRIP, LANES):
+                store(sums, place, simd.splat(0.0))
             groups = args[ARRANGED] + base * ROW_GROUP_BYTES
             for line in range(0, lines, group_lines):
                 count, first = min(group_lines, lines - line), 0
                 for tile in range(tiles):
                     height, x = lowest + (tile < taller), groups + first * ROW_GROUP_BYTES
-                    into, ahead = scratch + first * LINE, weights + lead + tile * count * pace
+                    into, ahead = scratch + first * LINE, weights + lead + tile * count * share
                     int16_tile(into, x, height, weights, count, ahead, pace, plane)
                     for row in range(first, first + height if line + count == lines else 0):
-                        vector = simd.fma(
-                            load(sums, row * LANES), load(scales, column), load(biases, column)
-                        )
                         own = row_of(args[OUT], _pair_at(args, base + row), args[OUT_WIDTH])
-                        store_before(own, column, args[OUTPUTS], vector)
+                        for lane in range(column, column + STRIP, LANES):
+                            total = load(sums, row * STRIP + lane - column)
+                            vector = simd.fma(total, load(scales, lane), load(biases, lane))
+                            store_before(own, lane, args[OUTPUTS], vector)
                     first += height
                 weights += count * LINE
                 groups += args[ROWS] * ROW_GROUP_BYTES

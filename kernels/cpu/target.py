@@ -43,6 +43,11 @@ class Target:
         """Whether its widest integer product sums two terms, and not four."""
         return "avx2" in self.features and not self.unsigned_dot
 
+    @property
+    def prefers_int16(self) -> bool:
+        """Whether it multiplies int16 twice as fast as float32. Early AVX-512 does not."""
+        return self.unsigned_dot or (self.has_only_pairs and not self.wide)
+
 
 def _detect() -> Target:
     features = config.CPU_FEATURES

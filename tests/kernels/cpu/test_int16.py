@@ -9,7 +9,7 @@ from triolet.kernels.cpu.backend import open_cpu_kernels
 from triolet.kernels.cpu.target import TARGET
 from triolet.kernels.interface import Routing, RoutingRule
 
-pytestmark = pytest.mark.skipif(not TARGET.has_only_pairs, reason="they stay floats here")
+pytestmark = pytest.mark.skipif(not TARGET.prefers_int16, reason="they stay floats here")
 
 
 @pytest.fixture
