@@ -61,8 +61,8 @@ def attend(
     out: Tensor, qkv: Tensor, attention: Attention, layout: BatchLayout, cache: Cache
 ) -> Operation:
     floats = TALLEST * (LANES + 2 * cache.depth + layout.max_length + 2 * PANEL)
-    listed = 2 * ceil_div(layout.max_length, BLOCK_SIZE) + 2 * 16
-    arguments = (*common(out, qkv, attention, layout, cache), layout.ends, LEAD)
+    listed = 2 * ceil_div(layout.max_length, BLOCK_SIZE) + LEAD
+    arguments = (*common(out, qkv, attention, layout, cache), layout.ends)
     tasks = attention.kv_heads * len(qkv)
     return Operation(compiled(_attend, cache.form), tasks, arguments, 4 * floats + 8 * listed)
 
@@ -173,7 +173,7 @@ def _list_reads(
         out[blocks + block] = out[block] + values
     keys = args[KEYS] + (index + run) // args[ROWS] * args[HEAD_BYTES]
     table, position = table_from(args, (index + run) % args[ROWS])
-    for block in range(args[COMMON + 1]):
+    for block in range(LEAD):
         out[2 * blocks + block] = keys + table[min(block, position // BLOCK_SIZE)] * block_bytes
 
 
@@ -192,7 +192,6 @@ def _attend(form: int) -> Task:
         length = position + run - 1 + _reach(args, row + run - 1)
         blocks = (length + BLOCK_SIZE - 1) // BLOCK_SIZE
         keys = args[KEYS] + kv_head * args[HEAD_BYTES]
-        LEAD = args[COMMON + 1]
         sums = pointer(scratch, np.float32)
         mixed = shifted(sums, TALLEST * LANES)  # [panel][query][32]
         queries = shifted(mixed, TALLEST * depth)

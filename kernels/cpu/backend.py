@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from triolet.kernels.cpu import kv_cache, matmul, rowwise, sampling
+from triolet.kernels.cpu.arranging import arranged_row_bytes
 from triolet.kernels.cpu.attention import attend
 from triolet.kernels.cpu.delta_rule import delta_rule
 from triolet.kernels.cpu.embedding import embed
@@ -178,7 +179,7 @@ class CpuKernels:
         self._launch(sampling.sample(out, logits, plan, history))
 
     def _multiply(self, out: Tensor, x: Tensor, matrix: Panels, routing: Routing | None) -> None:
-        needed = out.shape[0] * matmul.arranged_row_bytes(matrix)
+        needed = out.shape[0] * arranged_row_bytes(matrix)
         if needed > self._arranged.shape[0]:
             self._arranged = allocate(2 * needed)  # earlier programs keep the old one alive
         self._launch(*matmul.matmul(out, x, matrix, routing, self._arranged))

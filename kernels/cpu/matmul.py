@@ -1,60 +1,43 @@
-"""Products with packed matrices: first the rows are arranged as tiles, then they are multiplied.
-
-The rows fall into parts, each of which streams through a whole matrix. For a dense matrix the
-parts are blocks that fit the cache; for experts, each is the rows of one expert that has any.
-"""
+"""Products with packed matrices. A task multiplies one part of the arranged rows by one panel."""
 
 import numpy as np
 from torch import Tensor
 
 from triolet.arithmetic import ceil_div
 from triolet.kernels.cpu import simd
+from triolet.kernels.cpu.arranging import (
+    ARRANGED,
+    COMMON,
+    PAIRS,
+    ROW_BYTES,
+    ROWS,
+    TALLEST,
+    arrange,
+    arranged_row_bytes,
+    pair_at,
+    part_at,
+)
 from triolet.kernels.cpu.block_tiles import block_tile
-from triolet.kernels.cpu.compiling import Pointer, Task, compiled, inline
+from triolet.kernels.cpu.compiling import Pointer, Task, compiled
 from triolet.kernels.cpu.float_tiles import float_tile
-from triolet.kernels.cpu.int16_tiles import (
-    LINE,
-    LONG_GROUP,
-    ROW_GROUP_BYTES,
-    STRIP,
-    int16_tile,
-    round_group,
-)
-from triolet.kernels.cpu.integer_tiles import (
-    GROUP,
-    SCALE_BYTES,
-    code_offset,
-    integer_tile,
-    row_group_bytes,
-    run_of,
-)
-from triolet.kernels.cpu.native import address_of, pointer, prefetch, shifted
+from triolet.kernels.cpu.int16_tiles import LINE, LONG_GROUP, ROW_GROUP_BYTES, STRIP, int16_tile
+from triolet.kernels.cpu.integer_tiles import SCALE_BYTES, integer_tile
+from triolet.kernels.cpu.native import pointer, prefetch
 from triolet.kernels.cpu.packing import Panels
 from triolet.kernels.cpu.planes import PLANES
 from triolet.kernels.cpu.pool import Operation
 from triolet.kernels.cpu.rowwise import row_of
-from triolet.kernels.cpu.simd import LANES, load, load_before, store, store_before
+from triolet.kernels.cpu.simd import LANES, load, store, store_before
 from triolet.kernels.cpu.target import TARGET
-from triolet.kernels.cpu.tiles import FIRST_BLOCK_FORM, FLOAT32, INT8, INT16, PANEL
+from triolet.kernels.cpu.tiles import FIRST_BLOCK_FORM, INT8, INT16, PANEL
 from triolet.kernels.interface import Routing
 
 ROW_BLOCK_BYTES = 400_000  # of arranged rows, which should stay in L2 while the panels stream by
 FEWEST_BLOCK_ROWS = 48  # below this, streaming the panels again costs more than L2 misses do
 STREAM_AHEAD = 2048  # bytes to prefetch ahead when a panel is read only once
 
-# The arguments that both operations begin with, and how many they are.
-ARRANGED, ROW_BYTES, ROWS, PARTS, TALLEST, EXPERTS, STARTS, PAIRS, COMMON = range(9)
-# Those that follow them when rows are arranged, and when they are multiplied.
-TILES, X, INPUTS, PAIRS_PER_ROW, ORDER, CODE_OFFSET, X_WIDTH = range(COMMON, COMMON + 7)
-OUT, OUTPUTS, WEIGHTS, PANELS = range(COMMON, COMMON + 4)
-PANEL_BYTES, GROUPS, CHUNKS, BIAS, OUT_WIDTH, PLANE, SCALES, AHEAD = range(COMMON + 4, COMMON + 12)
-
-
-def arranged_row_bytes(matrix: Panels) -> int:
-    inputs = matrix.groups * matrix.group
-    if matrix.form == INT16:
-        return ceil_div(inputs, LONG_GROUP) * ROW_GROUP_BYTES
-    return inputs // GROUP * row_group_bytes(matrix.form) if matrix.form >= INT8 else 4 * inputs
+OUT, OUTPUTS, OUT_WIDTH, BIAS = range(COMMON, COMMON + 4)
+WEIGHTS, PANELS, PANEL_BYTES, GROUPS, CHUNKS, PLANE, SCALES = range(COMMON + 4, COMMON + 11)
 
 
 def matmul(
@@ -69,130 +52,30 @@ def matmul(
     else:
         parts, longest = min(experts, rows), routing.experts.shape[0]
         starts, pairs = routing.starts, routing.pairs
-    tiles = ceil_div(longest, tallest)
-    common = (arranged, row_bytes, rows, parts, tallest, experts, starts, pairs)
-    reading = (matrix.order, code_offset(matrix.form), x.shape[1])
-    source = (tiles, x, matrix.inputs, rows // x.shape[0], *reading)
-    weights = (matrix.data, panels, panel_bytes, matrix.groups, matrix.group // LANES, matrix.bias)
-    product = (
-        *common,
-        out,
-        matrix.outputs,
-        *weights,
-        out.stride(0),
-        matrix.plane,
-        matrix.scales,
-        512 if matrix.plane else STREAM_AHEAD,
-    )
+    common = arranged, row_bytes, rows, parts, tallest, experts, starts, pairs
+    result = out, matrix.outputs, out.stride(0), matrix.bias
+    weights = matrix.data, panels, panel_bytes, matrix.groups, matrix.group // LANES
+    arguments = (*common, *result, *weights, matrix.plane, matrix.scales)
     if matrix.form == INT16:
-        arrange = Operation(compiled(_arrange_int16), rows, (*common, *source))
         multiply, scratch = compiled(_multiply_int16), longest * LINE
     else:
-        kernel = compiled(_arrange, min(matrix.form, FIRST_BLOCK_FORM) if is_integer else FLOAT32)
-        arrange = Operation(kernel, parts * tiles, (*common, *source), 4 * matrix.inputs)
         multiply, scratch = compiled(_multiply, matrix.form), 4 * tallest * PANEL
-    return [arrange, Operation(multiply, parts * panels, product, scratch)]
-
-
-@inline
-def _part(args: Pointer, part: int) -> tuple[int, int, int]:
-    """Its expert, its first row and its number of rows."""
-    if not args[STARTS]:
-        first = args[ROWS] * part // args[PARTS]
-        return 0, first, args[ROWS] * (part + 1) // args[PARTS] - first
-    starts = pointer(args[STARTS], np.int32)
-    for expert in range(args[EXPERTS]):
-        if starts[expert] < starts[expert + 1]:
-            if part == 0:
-                return expert, int(starts[expert]), int(starts[expert + 1] - starts[expert])
-            part -= 1
-    return 0, 0, 0
-
-
-@inline
-def _pair_at(args: Pointer, row: int) -> int:
-    return int(pointer(args[PAIRS], np.int32)[row]) if args[PAIRS] else row
-
-
-@inline
-def _quantize_row(
-    codes: Pointer, stride: int, x: Pointer, inputs: int, offset: int, for_blocks: bool
-) -> None:
-    """`stride` counts codes, which are of whichever type the pointer is."""
-    for start in range(0, inputs, GROUP):
-        low, high = load_before(x, start, inputs, 0.0), load_before(x, start + LANES, inputs, 0.0)
-        peak = simd.largest(simd.larger(simd.absolute(low), simd.absolute(high)))
-        inverse = np.float32(127) / max(peak, np.float32(1e-30))
-        low, high = simd.rounded(low * inverse), simd.rounded(high * inverse)
-        code_sum = simd.total(low + high)
-        store(codes, 0, simd.larger(low, -127.0))
-        store(codes, LANES, simd.larger(high, -127.0))
-        # Codes cannot hold a NaN, so it goes on through the scale.
-        is_nan, after = np.isnan(code_sum), address_of(codes, GROUP)
-        floats, scale = pointer(after, np.float32), peak / np.float32(127)
-        floats[0] = code_sum if is_nan else scale
-        if for_blocks:
-            low_sum = simd.total(low)
-            floats[1], floats[2] = scale * code_sum, scale * low_sum
-            floats[3] = scale * (code_sum - low_sum)
-        else:
-            pointer(after, np.int32)[1] = 0 if is_nan else -offset * int(code_sum)
-        codes = shifted(codes, stride)
-
-
-def _arrange(form: int) -> Task:
-    is_integer, is_block, group_bytes = (
-        form >= INT8,
-        form >= FIRST_BLOCK_FORM,
-        row_group_bytes(form),
-    )
-    code, code_bytes = (np.int16, 2) if run_of(form) == 2 else (np.int8, 1)
-
-    def task(args: Pointer, index: int, scratch: int) -> None:
-        expert, base, rows = _part(args, index // args[TILES])
-        tile, tiles = index % args[TILES], (rows + args[TALLEST] - 1) // args[TALLEST]
-        if tile >= tiles:
-            return
-        # Heights differ by one at most.
-        first = base + rows * tile // tiles
-        height = base + rows * (tile + 1) // tiles - first
-        target, inputs = args[ARRANGED] + first * args[ROW_BYTES], args[INPUTS]
-        for row in range(height):
-            x = row_of(args[X], _pair_at(args, first + row) // args[PAIRS_PER_ROW], args[X_WIDTH])
-            if args[ORDER]:
-                order = shifted(pointer(args[ORDER], np.int32), expert * inputs)
-                for column in range(inputs):
-                    pointer(scratch, np.float32)[column] = x[order[column]]
-                x = pointer(scratch, np.float32)
-            if is_integer:
-                own = pointer(target + row * group_bytes, code)
-                stride = height * group_bytes // code_bytes
-                _quantize_row(own, stride, x, inputs, args[CODE_OFFSET], is_block)
-            else:
-                for start in range(0, args[ROW_BYTES] // 4, LANES):
-                    vector = load_before(x, start, inputs, 0.0)
-                    store(pointer(target, np.float32), start * height + row * LANES, vector)
-
-    return task
+    return [
+        arrange(common, x, matrix, rows, parts, ceil_div(longest, tallest)),
+        Operation(multiply, parts * panels, arguments, scratch),
+    ]
 
 
 def _multiply(form: int) -> Task:
-    is_block, in_planes, scale_bytes = (
-        form >= FIRST_BLOCK_FORM,
-        form in SCALE_BYTES,
-        SCALE_BYTES.get(form, 0),
-    )
+    is_block, in_planes = form >= FIRST_BLOCK_FORM, form in SCALE_BYTES
     one_pass = TARGET.integer_rows if in_planes else TARGET.rows_in_one_pass
+    lead, scale_bytes = STREAM_AHEAD // (PLANES if in_planes else 1), SCALE_BYTES.get(form, 0)
 
     def task(args: Pointer, index: int, scratch: int) -> None:
-        out, outputs, panels, panel_bytes = (
-            args[OUT],
-            args[OUTPUTS],
-            args[PANELS],
-            args[PANEL_BYTES],
-        )
+        out, outputs = args[OUT], args[OUTPUTS]
+        panels, panel_bytes, plane = args[PANELS], args[PANEL_BYTES], args[PLANE]
         groups, chunks, width = args[GROUPS], args[CHUNKS], args[OUT_WIDTH]
-        expert, base, rows = _part(args, index // panels)
+        expert, base, rows = part_at(args, index // panels)
         if rows == 0:
             return
         panel, tiles = index % panels, (rows + args[TALLEST] - 1) // args[TALLEST]
@@ -203,7 +86,7 @@ def _multiply(form: int) -> Task:
         # The tiles share the fetching of the next panel, so that memory is busy all the time.
         passes = tiles * (1 if (rows + tiles - 1) // tiles <= one_pass else 2)
         pace = (63 + passes) // passes
-        ahead = weights + (args[AHEAD] if passes == 1 else panel_bytes)
+        ahead = weights + (lead if passes == 1 else panel_bytes)
         is_direct = column + PANEL <= outputs and not args[PAIRS]
         first = base
         for tile in range(tiles):
@@ -214,46 +97,21 @@ def _multiply(form: int) -> Task:
             if is_block:
                 block_tile(form, target, stride, x, height, weights, groups, bias, ahead, pace)
             elif in_planes:
-                scales = args[SCALES] + (expert * panels + panel) * groups * scale_bytes
+                own = args[SCALES] + (expert * panels + panel) * groups * scale_bytes
                 integer_tile(
-                    form,
-                    target,
-                    stride,
-                    x,
-                    height,
-                    weights,
-                    groups,
-                    bias,
-                    ahead,
-                    pace,
-                    args[PLANE],
-                    scales,
+                    form, target, stride, x, height, weights, groups, bias, ahead, pace, plane, own
                 )
             else:
                 float_tile(
                     form, target, stride, x, height, weights, groups, chunks, bias, ahead, pace
                 )
             for row in range(0 if is_direct else height):
-                own = row_of(out, _pair_at(args, first + row), width)
+                result = row_of(out, pair_at(args, first + row), width)
                 for half in (0, LANES):
                     vector = load(pointer(scratch, np.float32), row * PANEL + half)
-                    store_before(own, column + half, outputs, vector)
+                    store_before(result, column + half, outputs, vector)
             ahead += panel_bytes // tiles
             first += height
-
-    return task
-
-
-def _arrange_int16() -> Task:
-    """As `[group][row]`, since a group of weights meets every row while it is in L1."""
-
-    def task(args: Pointer, row: int, _: int) -> None:
-        x = row_of(args[X], _pair_at(args, row) // args[PAIRS_PER_ROW], args[X_WIDTH])
-        target, inputs = args[ARRANGED] + row * ROW_GROUP_BYTES, args[INPUTS]
-        for start in range(0, inputs, LONG_GROUP):
-            count = min(LONG_GROUP, inputs - start)
-            round_group(pointer(target, np.int16), shifted(x, start), count)
-            target += args[ROWS] * ROW_GROUP_BYTES
 
     return task
 
@@ -263,14 +121,14 @@ def _multiply_int16() -> Task:
 
     def task(args: Pointer, index: int, scratch: int) -> None:
         panels, lines, plane = args[PANELS], args[PANEL_BYTES] // (4 * PANEL), args[PLANE]
-        expert, base, rows = _part(args, index // panels)
+        expert, base, rows = part_at(args, index // panels)
         if rows == 0:
             return
         panel, tiles = index % panels, (rows + args[TALLEST] - 1) // args[TALLEST]
         (lowest, taller), pace = divmod(rows, tiles), (63 + tiles) // tiles
         share = pace * LINE // 64  # of each line's bytes, that one tile fetches
         # The tiles share the fetching of the next group.
-        lead = args[AHEAD] + group_lines * (LINE - share)
+        lead = STREAM_AHEAD // PLANES + group_lines * (LINE - share)
         sums, biases = pointer(scratch, np.float32), row_of(args[BIAS], expert, panels * PANEL)
         scales = row_of(args[SCALES], expert, panels * PANEL)
         weights = args[WEIGHTS] + (expert * panels + panel) * args[PANEL_BYTES]
@@ -288,7 +146,7 @@ def _multiply_int16() -> Task:
                     into, ahead = scratch + first * LINE, weights + lead + tile * count * share
                     int16_tile(into, x, height, weights, count, ahead, pace, plane)
                     for row in range(first, first + height if line + count == lines else 0):
-                        own = row_of(args[OUT], _pair_at(args, base + row), args[OUT_WIDTH])
+                        own = row_of(args[OUT], pair_at(args, base + row), args[OUT_WIDTH])
                         for lane in range(column, column + STRIP, LANES):
                             total = load(sums, row * STRIP + lane - column)
                             vector = simd.fma(total, load(scales, lane), load(biases, lane))

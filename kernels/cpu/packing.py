@@ -74,14 +74,12 @@ def pack(
     if isinstance(first, Quantized) and first.table is not None:
         form, preface = _TABLE_FORM_OF.get(first.scales.dtype, tiles.TABLE_FLOAT32), PREFACE_BYTES
     shape = len(weights), ceil_div(outputs, PANEL)
+    scales: Tensor | None
     if form in (tiles.INT8, tiles.INT4, tiles.INT16):
         data, plane, scales = _take_planes(arena, shape, form, groups * group)
     else:
-        data, plane, scales = (
-            _take(arena, *shape, preface + groups * _group_bytes(form, group)),
-            0,
-            None,
-        )
+        data = _take(arena, *shape, preface + groups * _group_bytes(form, group))
+        plane, scales = 0, None
     orders = []
     for index, (weight, panels) in enumerate(zip(weights, data, strict=True)):
         orders.append(weight.order if isinstance(weight, Quantized) else None)

@@ -25,7 +25,7 @@ TARGETS = {
 }
 ALL = ["tests/kernels/cpu/test_operations.py", "tests/kernels/test_matmul_forms.py"]
 ALL += ["tests/kernels/test_block_forms.py", "tests/kernels/cpu/test_loading_kernels.py"]
-DOTS = ("vpdpbusd", "sdot")
+DOTS = ("vpdpbusd", "vpdpwssd", "sdot")
 
 
 class Assembled(Exception):
@@ -33,13 +33,13 @@ class Assembled(Exception):
 
 
 def spelled_out(builder, name, sums, *factors):
-    lanes = sums.type.count
-    wide, narrow = (ir.VectorType(ir.IntType(bits), 4 * lanes) for bits in (32, 8))
+    lanes, run = sums.type.count, 2 if "vpdpwssd" in name else 4
+    wide, narrow = (ir.VectorType(ir.IntType(bits), run * lanes) for bits in (32, 32 // run))
     first, second = (builder.bitcast(factor, narrow) for factor in factors)
     widen = builder.zext if "vpdpbusd" in name else builder.sext
     products = builder.mul(widen(first, wide), builder.sext(second, wide))
-    for part in range(4):
-        mask = sums.type(list(range(part, 4 * lanes, 4)))
+    for part in range(run):
+        mask = sums.type(list(range(part, run * lanes, run)))
         sums = builder.add(sums, builder.shuffle_vector(products, products, mask))
     return sums
 
@@ -47,6 +47,7 @@ def spelled_out(builder, name, sums, *factors):
 def main(name, scope="some"):
     triple, processor, features = TARGETS[name]
     target.TARGET = target.Target(frozenset(features.split()))
+    from tests.kernels.cpu.test_int16 import check_rows
     from tests.support import kernel_cases as cases
     from triolet.kernels.cpu import compiling, integer_tiles, matmul, native, tiles
     from triolet.kernels.cpu.backend import open_cpu_kernels
@@ -80,11 +81,17 @@ def main(name, scope="some"):
             cases.check_matmul(kernels, "nvfp4", 3, outputs=70, inputs=100)
         cases.check_quantize(kernels, "bfloat16", "int4")
         cases.check_attention(kernels, 3, torch.float16, 2e-3)
+    if target.TARGET.prefers_int16:
+        with open_cpu_kernels(threads=2, rounds=True) as kernels:
+            check_rows(kernels, "bfloat16", inputs=300)
     if scope == "all" and pytest.main(["-q", "-k", "numba and not denormals", *ALL]):
         sys.exit(1)
     integer_tiles.call = native.call
     with contextlib.suppress(Assembled):
         compiling.compiled.__wrapped__(matmul._multiply, tiles.INT8)
+    if target.TARGET.prefers_int16:
+        with contextlib.suppress(Assembled):
+            compiling.compiled.__wrapped__(matmul._multiply_int16)
     print(*sorted(mnemonics))
 
 

@@ -31,10 +31,7 @@ def assert_near(ours, expected):
     assert ((ours - expected).norm(dim=1) <= 2e-4 * expected.norm(dim=1)).all()
 
 
-@pytest.mark.parametrize(
-    ("form", "inputs"), [("bfloat16", 5), ("float16", 300), ("bfloat16", 4100)]
-)
-def test_a_row_is_near_float32_and_has_the_same_bits_in_any_batch(kernels, form, inputs):
+def check_rows(kernels, form, inputs):
     weight, bias = cases.random_weight(form, 70, inputs), torch.randn(70)
     x = torch.randn(131, inputs) * torch.logspace(-12, 12, 131)[:, None]
     assert_near(product(kernels, x, weight), x @ weight.float().T)
@@ -42,6 +39,13 @@ def test_a_row_is_near_float32_and_has_the_same_bits_in_any_batch(kernels, form,
     assert_near(together, x @ weight.float().T + bias)
     for rows in range(1, 14):
         assert torch.equal(product(kernels, x[60:][:rows], weight, bias), together[60:][:rows])
+
+
+@pytest.mark.parametrize(
+    ("form", "inputs"), [("bfloat16", 5), ("float16", 300), ("bfloat16", 4100)]
+)
+def test_a_row_is_near_float32_and_has_the_same_bits_in_any_batch(kernels, form, inputs):
+    check_rows(kernels, form, inputs)
 
 
 def test_no_sum_overflows_when_a_row_is_parallel_to_the_weights(kernels):

@@ -15,7 +15,7 @@ from triolet.kernels.cpu.target import TARGET
 
 EXPECTED = {
     "avx2": {"vfmadd231ps", "vpmaddwd", "vpmaddubsw", "vcvtph2ps"},
-    "avx512": {"vfmadd231ps", "vpdpbusd", "zmm"},
+    "avx512": {"vfmadd231ps", "vpdpbusd", "vpdpwssd", "zmm"},
     "neon": {"fmla", "sdot", "fcvtl"},
 }
 
