@@ -32,7 +32,8 @@ def _read_model(name, options):
     sizes = {"max_model_len": 16384, "kv_cache_tokens": 65536}
     runner = FakeRunner(_model, step_seconds=0.02, overlaps=name == OVERLAPPED, **sizes)
     opened = contextlib.nullcontext(runner)
-    return ModelFiles(None, lambda *_, **__: opened, PromptEncoder(None), GenerationDefaults())
+    files = None, lambda *_, **__: opened, PromptEncoder(None), GenerationDefaults()
+    return ModelFiles(*files, name=name, options=options, adapters={})
 
 
 def install():
