@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import attrs
-from huggingface_hub import HfApi, errors, snapshot_download
+from huggingface_hub import HfApi, errors, hf_hub_download, snapshot_download
 
 from triolet.model.checkpoint.download_progress import NoBar, in_bytes, show_progress
 from triolet.model.checkpoint.tensors import SINGLE_FILE, weight_files
@@ -51,12 +51,35 @@ def download_small_files(name: str, revision: str | None) -> Path:
     failure = f"{name} is not a folder, is not cached, and the hub did not give it"
     with _explained(name, revision, failure):
         try:
-            folder = _snapshot(name, revision, _SMALL_FILES, ignore_patterns=_NESTED)
-        except errors.LocalEntryNotFoundError as error:
-            # Offline, another tool's cache may lack files that match and that nobody needs.
-            if not (folder := getattr(error, "snapshot_path", "")):
+            return _listed_small_files(name, revision)
+        except (errors.LocalEntryNotFoundError, errors.DryRunError) as error:
+            if not _is_unlisted(error):
                 raise
-    return Path(folder)
+        # A mirror may say that a branch is at a commit which it no longer lists. Its files know.
+        config = hf_hub_download(name, "config.json", revision=revision, tqdm_class=NoBar)
+        return _listed_small_files(name, Path(config).parent.name)
+
+
+def _listed_small_files(name: str, revision: str | None) -> Path:
+    try:
+        folder = Path(_snapshot(name, revision, _SMALL_FILES, ignore_patterns=_NESTED))
+    except errors.LocalEntryNotFoundError as error:
+        # Offline, another tool's cache may lack files that match and that nobody needs.
+        if not (partial := getattr(error, "snapshot_path", "")):
+            raise
+        return Path(partial)
+    if (folder / "config.json").exists() and not any(folder.glob("*.safetensors")):
+        try:  # what another tool cached stands in for a listing, but weights need one
+            _snapshot(name, folder.name, ["config.json"], dry_run=True)
+        except errors.DryRunError as error:
+            if _is_unlisted(error):
+                raise
+    return folder
+
+
+def _is_unlisted(error: Exception) -> bool:
+    cause = error.__cause__
+    return isinstance(cause, errors.HfHubHTTPError) and cause.response.status_code == 404
 
 
 def remote_tensor_names(name: str, folder: Path) -> list[str] | None:

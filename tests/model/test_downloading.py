@@ -206,3 +206,14 @@ async def test_a_quantization_file_that_was_left_beside_floats_is_ignored(hub):
     add("quantize_config.json", {"bits": 3})(hub.folder)
     async with triolet.open_engine(NAME) as engine:
         assert (await engine.complete("a", triolet.Sampling(max_tokens=1))).token_ids
+
+
+@pytest.mark.parametrize("is_cached", [False, True])
+def test_a_mirror_that_names_a_commit_which_it_does_not_list(hub, tmp_path, is_cached):
+    hub.stated_commit = "0" * 40
+    if is_cached:
+        folder = tmp_path / "cache/models--some--model/snapshots" / hub.stated_commit
+        shutil.copytree(hub.folder, folder, ignore=lambda *_: [SINGLE_FILE])
+    for _ in range(2):
+        assert (download() / SINGLE_FILE).read_bytes() == (hub.folder / SINGLE_FILE).read_bytes()
+    assert hub.fetched_weights == [SINGLE_FILE]

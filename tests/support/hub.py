@@ -16,6 +16,7 @@ class Hub(ThreadingHTTPServer):
     def __init__(self, folder):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.fetched = folder, []
+        self.stated_commit = COMMIT
         self.send_weights = lambda write, content: write(content)
 
     @property
@@ -29,6 +30,8 @@ class Handler(BaseHTTPRequestHandler):
         name, write = unquote(path.rpartition("/")[2]), self.wfile.write
         if "/resolve/" in path:
             content = (self.server.folder / name).read_bytes()
+        elif "/tree/" in path and name != COMMIT:
+            return self.send_error(404)
         elif "/tree/" in path:
             tree = [
                 {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": COMMIT}
@@ -37,7 +40,8 @@ class Handler(BaseHTTPRequestHandler):
             content = json.dumps(tree).encode()
         else:
             siblings = [{"rfilename": file.name} for file in files]
-            content = json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode()
+            commit = COMMIT if name == COMMIT else self.server.stated_commit
+            content = json.dumps({"id": NAME, "sha": commit, "siblings": siblings}).encode()
         if part := self.headers.get("Range"):
             first, last = map(int, part.removeprefix("bytes=").split("-"))
             content, name = content[first : last + 1], f"part of {name} only"
