@@ -11,11 +11,12 @@ MARGIN, ROW, LONGEST_BAR, FIGURES, LETTER = 16, 22, 420, 130, 8  # in pixels
 
 def chart(results: Sequence[Result]) -> str:
     left = 2 * MARGIN + LETTER * max(len(result.server) for result in results)
-    shapes, top = [], MARGIN
+    shapes, top, width = [], MARGIN, left + LONGEST_BAR + FIGURES
     for workload, group in by_workload(results).items():
         tokens = "input tokens" if workload.counts_input else "output tokens"
         title = f"{workload.name}: {'texts' if workload.texts else tokens}/s"
         shapes.append(_text(MARGIN, top, title, 'font-weight="bold"'))
+        width = max(width, 2 * MARGIN + LETTER * len(title))
         best = max(result.rate for result in group)
         for index, result in enumerate(group):
             top += ROW
@@ -30,7 +31,7 @@ def chart(results: Sequence[Result]) -> str:
             ]
         top += ROW + MARGIN
     head = (
-        f'<svg xmlns="http://www.w3.org/2000/svg" width="{left + LONGEST_BAR + FIGURES}" '
+        f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" '
         f'height="{top}" font-family="sans-serif" font-size="13">'
     )
     return "\n".join([head, '<rect width="100%" height="100%" fill="white"/>', *shapes, "</svg>\n"])

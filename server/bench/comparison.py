@@ -39,10 +39,13 @@ class Comparison:
             await target.run(draw_calls(WARM_UPS[task], generator, self.vocab_size, 0), clients=2)
         # The servers alternate, so that a machine whose speed drifts favours none of them.
         turns = list(product(self.workloads, range(self.rounds), self.urls))
+        seed = generator.getrandbits(64)
         with tqdm(turns, unit="round", disable=None, leave=False) as bar:
-            for workload, _, name in bar:
-                if name == next(iter(self.urls)):  # all get the same lengths and arrivals
-                    calls = draw_calls(workload, generator, self.vocab_size, self.abort_rate)
+            for workload, number, name in bar:
+                # All get the same lengths and arrivals, but not the same ids: two may share a
+                # prefix cache, as a server and a proxy for it do.
+                shapes = random.Random(seed + number)
+                calls = draw_calls(workload, shapes, self.vocab_size, self.abort_rate, generator)
                 one = await targets[name, workload.task].run(calls, workload.clients)
                 measured.setdefault((workload, name), []).append(one)
         return [summarise(name, workload, rounds) for (workload, name), rounds in measured.items()]

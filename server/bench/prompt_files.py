@@ -2,6 +2,7 @@
 
 import json
 from functools import cache
+from os.path import expanduser
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,7 @@ def read_prompts(file: str) -> tuple[dict[str, Any], ...]:
     """Each is `{"prompt": ...}` or `{"messages": ...}`. A line may have that under `body`, as
     in a batch file, and its other fields are ignored."""
     try:
-        lines = Path(file).expanduser().read_text(encoding="utf-8-sig").split("\n")
+        lines = Path(expanduser(file)).read_text(encoding="utf-8-sig").split("\n")
     except (OSError, ValueError) as error:
         raise ValueError(f"cannot read {file}: {error}") from None
     numbered = enumerate(lines, 1)

@@ -92,6 +92,7 @@ class BenchedServer:
                 f"{self.url} was asked for {len(call.prompt)} + {call.output} tokens and reports "
                 f"{done[0]} + {done[1]}; it must honour ignore_eos and stream_options"
             )
+        call = attrs.evolve(call, abort_after=None)  # a real reply may end before its abort
         # A lone token may be half a character, for which no text is sent.
         return Timing(call, tuple(arrivals) or (trio.current_time() - began,), done)
 

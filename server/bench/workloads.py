@@ -116,13 +116,18 @@ def _parse_setting(key: str, value: str) -> dict[str, Any]:
 
 
 def draw_calls(
-    workload: Workload, generator: random.Random, vocab_size: int, abort_rate: float
+    workload: Workload,
+    generator: random.Random,
+    vocab_size: int,
+    abort_rate: float,
+    contents: random.Random | None = None,
 ) -> list[Call]:
-    count = workload.requests
+    """`contents`, if given, draws the ids and the texts, and `generator` all else."""
+    count, contents = workload.requests, contents or generator
     if workload.texts:
-        calls = [Call([], 0, None, draw_texts(workload, generator)) for _ in range(count)]
+        calls = [Call([], 0, None, draw_texts(workload, contents)) for _ in range(count)]
     else:
-        calls = _draw_generations(workload, generator, vocab_size, abort_rate)
+        calls = _draw_generations(workload, generator, contents, vocab_size, abort_rate)
     if not workload.rate:
         return calls
     arrivals = accumulate((generator.expovariate(workload.rate) for _ in calls), initial=0.0)
@@ -130,10 +135,14 @@ def draw_calls(
 
 
 def _draw_generations(
-    workload: Workload, generator: random.Random, vocab_size: int, abort_rate: float
+    workload: Workload,
+    generator: random.Random,
+    contents: random.Random,
+    vocab_size: int,
+    abort_rate: float,
 ) -> list[Call]:
     ids = range(FIRST_TOKEN_ID if vocab_size > 2 * FIRST_TOKEN_ID else 0, vocab_size)
-    prefix = generator.choices(ids, k=workload.shared)
+    prefix = contents.choices(ids, k=workload.shared)
     # At least one finishes, so that there is a rate to report.
     aborts = min(round(abort_rate * workload.requests), workload.requests - 1)
     aborted = set(generator.sample(range(workload.requests), aborts))
@@ -143,7 +152,7 @@ def _draw_generations(
         output = generator.randint(workload.output, workload.longest_output or workload.output)
         calls.append(
             Call(
-                [] if real else prefix + generator.choices(ids, k=length),
+                [] if real else prefix + contents.choices(ids, k=length),
                 output,
                 generator.randrange(ceil_div(output, 2)) if index in aborted else None,
                 adapter=index % workload.adapters if workload.adapters else None,

@@ -17,12 +17,18 @@ from triolet.server.bench.workloads import STANDARD, parse_workload
 from triolet.server.client import ClientError
 
 _OUTPUT = click.Path(dir_okay=False, writable=True, path_type=Path)
+_FIXED_FIELDS = {"model", "prompt", "messages", "n", "stream", "stream_options"}
+_FIXED_FIELDS |= {"max_tokens", "max_completion_tokens"}
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    if not isinstance(given := json.loads(text), dict):
-        raise ValueError("it must be a JSON object")
-    if fixed := given.keys() & {"model", "prompt", "messages", "max_tokens", "stream", "n"}:
+    try:
+        given = json.loads(text)
+    except (ValueError, RecursionError):
+        given = None
+    if not isinstance(given, dict):
+        raise ValueError('it must be a JSON object, such as {"temperature": 0.7}')
+    if fixed := given.keys() & _FIXED_FIELDS:
         raise ValueError(f"{min(fixed)} is set by the workload")
     return given
 

@@ -12,8 +12,9 @@ from tests.support.encoders import save_encoder
 from tests.support.fake import FakeRunner, open_fake_engine, script
 from tests.support.server import open_fake_server, open_server
 from triolet.scheduler.batch import FAILED
+from triolet.server.bench.prompt_files import read_prompts
 from triolet.server.bench.results import Percentiles, summarise
-from triolet.server.bench.rounds import Round, Timing
+from triolet.server.bench.rounds import BenchedServer, Round, Timing
 from triolet.server.bench.workloads import Call, Workload, draw_calls, parse_workload
 from triolet.server.cli.main import main
 
@@ -96,6 +97,9 @@ async def test_a_server_that_refuses_or_fails_gives_no_figure():
         (["http://127.0.0.1:1", "-w", "prompts=README.md"], "README.md, line 1 is not JSON"),
         (["http://127.0.0.1:1", "-w", "prompts=x,input=4"], "input cannot go with prompts"),
         (["http://127.0.0.1:1", "--sampling", '{"n": 2}'], "n is set by the workload"),
+        (["http://127.0.0.1:1", "--sampling", '{"max_completion_tokens": 2}'], "is set by the"),
+        (["http://127.0.0.1:1", "--sampling", "temperature=1"], "must be a JSON object"),
+        (["http://127.0.0.1:1", "-w", "prompts=~no-such-user/p"], "cannot read ~no-such-user/p"),
         (["http://127.0.0.1:1", "--json", "no/such/folder.json"], "cannot create"),
     ],
 )
@@ -149,3 +153,29 @@ async def test_real_prompts_end_by_themselves_and_take_the_sampling(tmp_path):
         assert server.engine.statistics().generated_tokens == 2 * 8 + 2 * 4
     assert all(keys)
     assert json.loads((tmp_path / "all.json").read_text())[0]["completed"] == 2
+
+
+async def test_two_names_of_one_server_get_the_same_lengths_and_no_cached_prompt(tmp_path):
+    workload = "clients=2,requests=6,shared=0,input=40-90,output=2-9,rate=1000.0,texts=0,adapters=0"
+    lengths = []
+
+    def model(prompt, generated, key):
+        lengths.extend([] if generated else [len(prompt)])
+        return ord("a")
+
+    async with open_fake_server(FakeRunner(model)) as server:
+        names = (f"{name}={server.address.url}" for name in "ab")
+        result = await bench(*names, "-w", workload, "--rounds", 1, "--chart", tmp_path / "c.svg")
+        assert result.exit_code == 0, result.output
+        assert server.engine.statistics().cached_prompt_tokens == 0
+    assert sorted(lengths[-12:-6]) == sorted(lengths[-6:])
+    assert int(ElementTree.parse(tmp_path / "c.svg").getroot().get("width")) > 8 * len(workload)
+
+
+async def test_a_real_reply_that_ends_before_its_abort_is_completed(tmp_path):
+    (file := tmp_path / "p.jsonl").write_text('{"prompt": "Hello"}')
+    async with open_fake_server(FakeRunner(script("Yes"))) as server:
+        benched = BenchedServer(server.address.url, "fake", None)
+        call = Call([], 100, abort_after=40, given=read_prompts(str(file))[0])
+        result = summarise("s", Workload("w"), [await benched.run([call], clients=1)])
+    assert (result.completed, result.aborted) == (1, 0)
