@@ -10,7 +10,7 @@ import attrs
 
 from triolet.arithmetic import ceil_div
 from triolet.model.drafting.step_times import LIFETIME, SAMPLES
-from triolet.model.runtime.interface import Draws, Runner, SamplerSettings
+from triolet.model.runtime.interface import Draws, Runner, SamplerSettings, StepOutOfMemory
 from triolet.scheduler.batch import Batch, Span
 from triolet.scheduler.budget import cost_of, rows_within
 
@@ -86,8 +86,14 @@ class DraftModel:
     ) -> list[tuple[int, float] | None]:
         """One pass. For each span that guesses: its token and that token's probability, if any."""
         began = time.perf_counter()
-        self._runner.forward(Batch.of(spans))
-        tokens, scores, _ = self._runner.sample(Draws(settings))()
+        try:
+            self._runner.forward(Batch.of(spans))
+            tokens, scores, _ = self._runner.sample(Draws(settings))()
+        except StepOutOfMemory:  # the served model's step may still fit
+            for span in spans:
+                for block in span.blocks[span.start // self._size :]:
+                    self._filled[block] = 0
+            return [None for span in spans if span.logit_rows]
         if (rows := sum([len(span.tokens) for span in spans])) <= max(self._free_rows, len(spans)):
             self._passes += [time.perf_counter() - began] if rows in self._sizes else []
             self._sizes.add(rows)

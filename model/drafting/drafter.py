@@ -30,6 +30,10 @@ class Candidate(NamedTuple):
     settings: SamplerSettings
     forced: Sequence[int] = ()  # what its grammar says must come next
 
+    @property
+    def has_replied(self) -> bool:
+        return len(self.tokens) > self.settings.prompt_length
+
 
 class Drafter:
     """A guess comes from a grammar, the sequence's own history, or a draft model, in that order.
@@ -110,15 +114,13 @@ class Drafter:
         pricing: Pricing,
     ) -> float:
         """Pass after pass, while another should gain more than it takes. Returns their time."""
-        passes, active = 0, range(len(own))
+        passes, active = 0, [index for index, each in enumerate(candidates) if each.has_replied]
         while True:
             now = [guesses.chances() for guesses in own]
             hoped, wanted = list(now), []
             for index in active:
-                span, chances = (
-                    candidates[index].span,
-                    own[index].chances_after_a_pass(USUAL_CHANCE),
-                )
+                span = candidates[index].span
+                chances = own[index].chances_after_a_pass(USUAL_CHANCE)
                 fits = passes < min(batch.reserved[span.sequence_id], model.context - span.end)
                 if fits and (passes or chances > now[index][:1]):
                     hoped[index] = chances

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Sequence
+from itertools import takewhile
 from typing import NoReturn
 
 import numpy as np
@@ -84,6 +85,10 @@ class MaskServer:
             masks = self._budget.narrow(request, masks)
         self._bridge.send_masks(Masks(request.sequence_id, masks, forced))
 
+    def _is_token(self, token: int) -> bool:
+        """The tokenizer may have some that the model's embedding has no row for."""
+        return 0 <= token < self._bridge.capacity.vocab_size
+
     async def _answer(self, matcher: GrammarProcess, first: MaskRequest) -> None:
         waiting = self._requests.statistics().current_buffer_used
         requests = [first, *(self._requests.receive_nowait() for _ in range(waiting))]
@@ -99,5 +104,5 @@ class MaskServer:
         for request in requests:
             words = np.frombuffer(await matcher.receive(), np.int32)
             rows = words.reshape(len(request.drafts) + 1, -1)
-            forced = [[t for t in run if t >= 0] for run in rows[:, :MOST_FORCED].tolist()]
+            forced = [list(takewhile(self._is_token, run)) for run in rows[:, :MOST_FORCED].tolist()]
             self._send(request, tuple(rows[:, MOST_FORCED:][:, : self._words]), forced)

@@ -1,14 +1,17 @@
 """How many drafts are made, and from what, on the real loop with a clock that the test sets."""
 
 import types
+from itertools import count
 
 import pytest
 
 import triolet
 from tests.support.fake import FakeRunner, assert_idle, babble, open_fake_engine, script
 from tests.support.oracle import complete_together, random_prompts
+from tests.support.tokenizer import TURN
 from triolet.model.drafting.ngrams import Ngrams
 from triolet.model.drafting.step_times import LIFETIME, StepTimes
+from triolet.model.runtime.interface import StepOutOfMemory
 from triolet.scheduler.batch import FAILED, PLACEHOLDER
 
 GREEDY = triolet.Sampling(max_tokens=200, temperature=0, ignore_eos=True)
@@ -165,3 +168,44 @@ def test_one_disturbed_step_bars_no_size_and_old_times_expire():
     for _ in range(LIFETIME):
         times.add(4, 1.2)
     assert times.from_rows(1, 3) is None
+
+
+async def test_a_forced_token_that_the_model_lacks_is_no_draft(device):
+    """A tokenizer may have more tokens than the model's embedding has rows, as Gemma 3's does."""
+    grammar = 'start: "abcdefgh" <|im_start|> "ijkl"'
+    runner = device.make(model=script("abcdefgh"), free=16, vocab_size=TURN)
+    async with open_fake_engine(runner) as engine:
+        await engine.complete("x", GREEDY)  # so that steps have been timed
+        with pytest.raises((triolet.GenerationError, triolet.RequestError)):
+            await engine.complete("x", triolet.Sampling(structured_outputs={"grammar": grammar}))
+    assert max(token for batch in device.batches for run in batch.tokens for token in run) < TURN
+
+
+async def test_a_first_token_does_not_wait_for_the_draft_model(device):
+    """All of this prompt but its last token is cached, so its first step is like a later one."""
+    (prompt,), runner, passes = random_prompts([161]), device.make(varied), []
+    async with open_fake_engine(runner) as engine:
+        await engine.complete(PROMPTS[0], GREEDY)
+        await engine.complete(prompt, triolet.Sampling(max_tokens=1))
+        before, timed_step = runner.draft.steps, runner.before_step
+        runner.before_step = lambda batch: (passes.append(runner.draft.steps), timed_step(batch))
+        await engine.complete(prompt, triolet.Sampling(max_tokens=20))
+    assert passes[0] == before < passes[-1]
+
+
+async def test_a_draft_model_that_runs_out_of_memory_fails_nobody(device):
+    plain, _ = await timed(device, device.make(rows=0), PROMPTS[:2])
+    runner, calls = device.make(varied), count()
+    timed_pass = runner.draft.before_step
+
+    def before_pass(batch):
+        if next(calls) in (0, 1, 9):
+            raise StepOutOfMemory
+        timed_pass(batch)
+
+    runner.draft.before_step = before_pass
+    async with open_fake_engine(runner) as engine:
+        replies = await complete_together(engine, PROMPTS[:2], GREEDY)
+        now = engine.statistics()
+    assert [reply.token_ids for reply in replies] == plain
+    assert now.accepted_draft_tokens > 0.9 * now.draft_tokens > 100
