@@ -33,9 +33,14 @@ def draft_error(options: ModelOptions, cause: str) -> LoadError:
     return LoadError(f"the draft model {options.speculative_model}: {cause}")
 
 
+def _spellings(tokenizer: Any) -> dict[int, str]:
+    """Without those that llama.cpp's converter makes up, to fill a padded embedding."""
+    return {i: text for text, i in tokenizer.get_vocab().items() if text != f"[PAD{i}]"}
+
+
 def check_same_tokens(served: Any, draft: Any, options: ModelOptions) -> None:
     """Given two tokenizers. Models of one family may differ in the tokens that they added."""
-    ours, theirs = ({i: t for t, i in each.get_vocab().items()} for each in (served, draft))
+    ours, theirs = _spellings(served), _spellings(draft)
     added, drafts_added = served.added_tokens_decoder, draft.added_tokens_decoder
     for token in sorted(ours.keys() | theirs.keys()):
         is_ordinary = token in ours and token not in added

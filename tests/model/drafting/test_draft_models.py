@@ -2,13 +2,15 @@
 
 import attrs
 import pytest
+from gguf import GGMLQuantizationType, TokenType
 
 import triolet
 from tests.support.checkpoints import REAL_MODEL, save_tiny
 from tests.support.fake import assert_idle
 from tests.support.families import save_family
+from tests.support.gguf_files import write_gguf
 from tests.support.oracle import complete_together, random_prompts
-from tests.support.tokenizer import VOCAB_SIZE
+from tests.support.tokenizer import EOS, TURN, VOCAB_SIZE, byte_tokenizer
 from triolet.model.drafting.draft_model import DraftModel
 from triolet.model.drafting.step_times import StepTimes
 from triolet.model.runtime import backends
@@ -59,6 +61,21 @@ async def test_no_bit_changes(
     assert drafted == plain
     assert now.accepted_draft_tokens > least_share * now.generated_tokens
     assert now.draft_tokens > now.generated_tokens / 4
+
+
+async def test_a_gguf_files_padding_is_not_another_tokenizer(tiny_model, tmp_path, free_rows):
+    """llama.cpp's converter spells the ids that the tokenizer lacks, as for every Qwen."""
+    tokens = byte_tokenizer().convert_ids_to_tokens(range(TURN + 1))
+    tokens += [f"[PAD{token}]" for token in range(len(tokens), VOCAB_SIZE)]
+    kinds = [TokenType.NORMAL] * EOS + [TokenType.CONTROL] * 2
+    kinds += [TokenType.UNUSED] * (VOCAB_SIZE - len(kinds))
+    own = {"model": "gpt2", "tokens": tokens, "token_type": [*map(int, kinds)], "merges": ["a b"]}
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in own.items()}
+    file = write_gguf(tiny_model, tmp_path / "m.gguf", GGMLQuantizationType.Q8_0, metadata)
+    plain, _ = await replies_of(tiny_model, speculative="off")
+    drafted, now = await replies_of(tiny_model, speculative_model=file)
+    assert drafted == plain
+    assert now.accepted_draft_tokens > now.generated_tokens / 4
 
 
 @pytest.mark.real_model
