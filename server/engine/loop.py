@@ -87,11 +87,11 @@ class StepLoop:
             except StepOutOfMemory:
                 self._commit()
                 self._recover_from_oom(batch)
-            if self._in_flight is not None and (
-                not capacity.overlaps or drafter.wants_commit(batch)
-            ):
+            overlaps = capacity.overlaps and not drafter.wants_commit(batch)
+            if self._in_flight is not None and not overlaps:
                 self._commit()
-                self._pacer.observe(batch.cost, seconds := time.perf_counter() - began)
+                seconds = time.perf_counter() - began
+                self._pacer.observe(batch.cost, seconds)
                 drafter.observe(batch, seconds)
 
     def _with_drafts(self, batch: Batch) -> Batch:
