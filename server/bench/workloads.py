@@ -3,6 +3,7 @@ texts are random words and replies have a set length, so every server does the s
 
 import math
 import random
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -102,9 +103,10 @@ def _parse_setting(key: str, value: str) -> dict[str, Any]:
     if key == "prompts":
         return {key: value}
     if key == "rate":
-        if not (value.replace(".", "", 1).isdecimal() and 0 < float(value) < math.inf):
-            raise ValueError(f"rate must be a number above 0, not {value!r}")
-        return {key: float(value)}
+        with suppress(ValueError):
+            if 0 < float(value) < math.inf:
+                return {key: float(value)}
+        raise ValueError(f"rate must be a number above 0, not {value!r}")
     if key not in _LEAST:
         names = ", ".join(workload.name for workload in STANDARD + EMBEDDING)
         keys = ", ".join([*_LEAST, "rate", "prompts"])

@@ -129,7 +129,7 @@ def test_a_round_shares_its_prefix_and_nothing_more():
 
 
 def test_lengths_fill_their_ranges_and_arrivals_keep_the_rate():
-    workload = parse_workload("requests=2000,input=3-6,output=1-2,rate=50")
+    workload = parse_workload("requests=2000,input=3-6,output=1-2,rate=5e1")
     calls = draw_calls(workload, random.Random(0), 30_000, 0)
     assert {len(call.prompt) for call in calls} == {3, 4, 5, 6}
     assert {call.output for call in calls} == {1, 2}
