@@ -104,5 +104,6 @@ class MaskServer:
         for request in requests:
             words = np.frombuffer(await matcher.receive(), np.int32)
             rows = words.reshape(len(request.drafts) + 1, -1)
-            forced = [list(takewhile(self._is_token, run)) for run in rows[:, :MOST_FORCED].tolist()]
+            runs = rows[:, :MOST_FORCED].tolist()
+            forced = [list(takewhile(self._is_token, run)) for run in runs]
             self._send(request, tuple(rows[:, MOST_FORCED:][:, : self._words]), forced)
