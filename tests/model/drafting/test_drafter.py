@@ -1,7 +1,9 @@
 """How many drafts are made, and from what, on the real loop with a clock that the test sets."""
 
+import time
 import types
 from itertools import count
+from unittest import mock
 
 import pytest
 
@@ -13,6 +15,7 @@ from triolet.model.drafting.ngrams import Ngrams
 from triolet.model.drafting.step_times import LIFETIME, StepTimes
 from triolet.model.runtime.interface import StepOutOfMemory
 from triolet.scheduler.batch import FAILED, PLACEHOLDER
+from triolet.server.engine.loop import StepLoop
 
 GREEDY = triolet.Sampling(max_tokens=200, temperature=0, ignore_eos=True)
 PROMPTS = random_prompts([40] * 16)
@@ -55,10 +58,20 @@ def device(monkeypatch):
 
 
 async def timed(device, runner, prompts, sampling=GREEDY):
-    began = device.now
-    async with open_fake_engine(runner) as engine:
-        replies = await complete_together(engine, prompts, sampling)
-        assert_idle(engine)
+    """All arrive before the first step, or a race would decide what the early steps hold."""
+    began, take = device.now, StepLoop._take_commands
+
+    def take_when_all_have_come(loop, wait):
+        deadline = time.monotonic() + 10
+        while not runner.steps and loop._inbox.qsize() < len(prompts):
+            assert time.monotonic() < deadline
+            time.sleep(0.001)
+        return take(loop, wait)
+
+    with mock.patch.object(StepLoop, "_take_commands", take_when_all_have_come):
+        async with open_fake_engine(runner) as engine:
+            replies = await complete_together(engine, prompts, sampling)
+            assert_idle(engine)
     return [reply.token_ids for reply in replies], device.now - began
 
 
