@@ -21,6 +21,7 @@ from triolet.kernels.cpu.integer_tiles import (
     as_lanes_of,
     dot,
     in_registers,
+    settled,
 )
 from triolet.kernels.cpu.native import F32, I8, I16, I32, I64, at, call, primitive
 from triolet.kernels.cpu.simd import LANES, emit_fma, spread
@@ -38,7 +39,7 @@ from triolet.kernels.cpu.tiles import (
     loop,
 )
 
-UNROLLED_STEPS = 2
+UNROLLED_STEPS = 2  # of a longer group than 16, whose sums would otherwise leave the registers
 
 
 class _Block:
@@ -104,24 +105,29 @@ class _Block:
         tile, b, steps = self._tile, self._tile.builder, self._form.group // 4
         is_narrow = TARGET.has_only_pairs
         overflows = is_narrow and self._safe_steps < steps
-        unrolled = steps if TARGET.wide or tile.rows == 1 else UNROLLED_STEPS
-        unrolled = min(unrolled, self._safe_steps) if overflows else unrolled
+        unrolled = steps if TARGET.wide or tile.rows == 1 or steps == 4 else UNROLLED_STEPS
+        run_steps = min(unrolled, self._safe_steps) if overflows else unrolled
         sums = [[cgutils.alloca_once(b, self._integers) for _ in (0, 1)] for _ in range(tile.rows)]
         for each in itertools.chain(*sums):
             b.store(self._integers(None), each)
         with loop(b, steps // unrolled) as index:
-            runs = [[self._integers(None) if overflows else b.load(e) for e in row] for row in sums]
-            for part in range(unrolled):
-                step = advanced(b, I64(group * steps + part), index, unrolled)
-                columns = [self._column(own, step, half) for half in (0, 1)]
-                for row, run in enumerate(runs):
-                    codes = self._of_row(advanced(b, x, step, 4), row, 0, I32)
-                    for half, column in enumerate(columns):
-                        run[half] = in_registers(b, self._dot, run[half], column, codes)
-            for each, value in zip(itertools.chain(*sums), itertools.chain(*runs), strict=True):
-                b.store(b.add(b.load(each), self._widened(value)) if overflows else value, each)
+            for first in range(group * steps, group * steps + unrolled, run_steps):
+                runs = [[self._integers(None) if overflows else b.load(e) for e in r] for r in sums]
+                for part in range(first, first + run_steps):
+                    self._add_step(runs, own, x, advanced(b, I64(part), index, unrolled))
+                for each, run in zip(itertools.chain(*sums), itertools.chain(*runs), strict=True):
+                    total = b.add(b.load(each), self._widened(run)) if overflows else run
+                    b.store(settled(b, total), each)
         finish = self._widened if is_narrow and not overflows else lambda value: value
         return [[finish(b.load(each)) for each in row] for row in sums]
+
+    def _add_step(self, runs: list[list[Any]], own: Any, x: Any, step: Any) -> None:
+        b = self._tile.builder
+        columns = [self._column(own, step, half) for half in (0, 1)]
+        for row, run in enumerate(runs):
+            codes = self._of_row(advanced(b, x, step, 4), row, 0, I32)
+            for half, column in enumerate(columns):
+                run[half] = settled(b, in_registers(b, self._dot, run[half], column, codes))
 
     def _widened(self, pairs: Any) -> Any:
         b = self._tile.builder
