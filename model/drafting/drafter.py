@@ -19,7 +19,7 @@ TRIAL_STEPS, TRIAL_PERIOD = 6, 64
 
 def _claimed(probability: float) -> float:
     """The chance that a draft model's guess is right, by the probability that it gave it."""
-    return 0.2 + 0.75 * probability
+    return 0.14 + 0.85 * probability  # fitted to SmolLM2-135M drafting for the 1.7B model
 
 
 class Candidate(NamedTuple):
