@@ -1,4 +1,4 @@
-# From the repository's root: docker build -f deploy/Dockerfile -t triolet .
+# From the repository's root: docker build -f deploy/Dockerfile -t triolet:0.1.0 .
 FROM python:3.12-slim
 
 # Triton builds its launchers with a C compiler.

@@ -19,7 +19,9 @@ spec:
       securityContext: {runAsNonRoot: true, fsGroup: 1000}
       containers:
         - name: triolet
-          image: triolet  # built from deploy/Dockerfile; put your registry in front
+          # Built from deploy/Dockerfile; put your registry in front. With no tag, pods that
+          # start at different times could run different versions.
+          image: triolet:0.1.0
           args: [HuggingFaceTB/SmolLM2-360M-Instruct, --shutdown-timeout, "120"]
           env:
             - name: TRIOLET_API_KEY
@@ -34,14 +36,19 @@ spec:
           startupProbe:
             httpGet: {path: /ready, port: http}
             periodSeconds: 5
+            timeoutSeconds: 5
             failureThreshold: 240
           readinessProbe:
             httpGet: {path: /ready, port: http}
-            periodSeconds: 2
-            failureThreshold: 1
+            periodSeconds: 5
+            timeoutSeconds: 5
+            # One slow answer must not move a busy pod's load onto the others. A pod that is
+            # being deleted leaves the Service without waiting for this probe.
+            failureThreshold: 3
           livenessProbe:
             httpGet: {path: /health, port: http}
             periodSeconds: 10
+            timeoutSeconds: 10
             failureThreshold: 3
           lifecycle:
             preStop:  # so that the Service stops sending before the server starts refusing

@@ -6,8 +6,9 @@ from typing import Any
 
 import attrs
 import trio
+from quart_trio import QuartTrio
 
-from triolet.server.api.app import App
+from triolet.server.api.app import App, EngineOrOpening
 from triolet.server.api.options import ApiOptions
 from triolet.server.engine.engine import Engine
 from triolet.server.transport.host import host
@@ -17,6 +18,18 @@ from triolet.server.transport.options import HostOptions
 FAREWELL = 2.0  # seconds in which the last clients may read their error events
 
 Trigger = Callable[[], Awaitable[object]]
+
+
+def create_app(engine: EngineOrOpening | Sequence[EngineOrOpening], **options: Any) -> QuartTrio:
+    """The HTTP API as a Quart application, to host or to add routes to.
+
+    `engine` is an open engine, or what `open_engine` returns: the application then opens that when
+    its server starts, and closes it when the server stops. A list of either serves several.
+    The keywords are the flags of `triolet serve` that concern requests: `api_key`,
+    `allowed_origins`, `stall_timeout`, `request_timeout`, `heartbeat_interval`,
+    `response_store_mib`, `response_store_seconds` and `metric_prefix`.
+    """
+    return App(engine, ApiOptions(**options))
 
 
 async def serve(

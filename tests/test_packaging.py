@@ -9,6 +9,7 @@ import tomllib
 import venv
 
 import pytest
+import yaml
 
 import triolet
 from tests.support.completions import complete, status_of
@@ -25,6 +26,17 @@ def test_the_list_of_packages_is_complete():
     }
     assert set(listed) == {"triolet", *(".".join(["triolet", *path.parts]) for path in found)}
     assert not (ROOT / "kernels/__init__.py").exists()
+
+
+def test_the_deployment_runs_this_version_and_outlasts_one_slow_probe():
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    deployment, _ = yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text())
+    (container,) = deployment["spec"]["template"]["spec"]["containers"]
+    assert container["image"] == f"triolet:{version}"
+    assert f"-t triolet:{version} " in (ROOT / "deploy/Dockerfile").read_text()
+    for kind in ("startup", "readiness", "liveness"):
+        assert container[f"{kind}Probe"]["timeoutSeconds"] >= 5
+        assert container[f"{kind}Probe"]["failureThreshold"] >= 3
 
 
 def test_every_public_name_exists():

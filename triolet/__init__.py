@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from triolet.model.errors import LoadError
     from triolet.scheduler.batch import Statistics
-    from triolet.server.api.app import create_app
     from triolet.server.common.errors import (
         EngineError,
         GenerationError,
@@ -19,7 +18,7 @@ if TYPE_CHECKING:
     from triolet.server.engine.engine import Engine, open_engine
     from triolet.server.engine.generation import Generation
     from triolet.server.engine.pooling import Ranked
-    from triolet.server.serve import serve
+    from triolet.server.serve import create_app, serve
     from triolet.server.text.chat import Chat
 
 # Each is imported on first use. So embedding the engine imports neither Quart nor Hypercorn, and
@@ -27,7 +26,6 @@ if TYPE_CHECKING:
 _MODULES = {
     "model.errors": ["LoadError"],
     "scheduler.batch": ["Statistics"],
-    "server.api.app": ["create_app"],
     "server.text.chat": ["Chat"],
     "server.engine.engine": ["Engine", "open_engine"],
     "server.common.errors": ["EngineError", "GenerationError", "OverloadedError", "RequestError"],
@@ -36,7 +34,7 @@ _MODULES = {
     "server.common.logprobs": ["Logprob"],
     "server.common.output": ["Chunk", "Reply", "ToolCall", "Usage"],
     "server.common.sampling": ["Sampling"],
-    "server.serve": ["serve"],
+    "server.serve": ["create_app", "serve"],
 }
 
 __all__ = [

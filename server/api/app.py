@@ -12,7 +12,7 @@ from quart.utils import encode_headers
 from quart_trio import QuartTrio
 from quart_trio.asgi import TrioASGIHTTPConnection, TrioASGILifespan
 from quart_trio.wrappers import TrioResponse
-from werkzeug.exceptions import HTTPException, MethodNotAllowed
+from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
 
 from triolet.server.api import metrics
 from triolet.server.api.access import Access, is_preflight
@@ -25,16 +25,18 @@ from triolet.server.api.encoding import json_pieces, to_json
 from triolet.server.api.errors import ApiError, api_error_of, shutting_down
 from triolet.server.api.exchange import Exchange
 from triolet.server.api.models import Models
+from triolet.server.api.openapi import describe
 from triolet.server.api.options import ApiOptions
 from triolet.server.api.preloading import preload
 from triolet.server.api.replies import Responder, failure_headers
 from triolet.server.api.request_log import RequestLog
-from triolet.server.api.routes import ENDPOINTS, UNGUARDED, describe
+from triolet.server.api.routes import ENDPOINTS, PAGE_FILES, is_unguarded
 from triolet.server.api.state import ServerState
 from triolet.server.api.tokenizer_info import tokenizer_info
 from triolet.server.engine.core import EngineCore
 from triolet.server.engine.engine import Engine, core_of
-from triolet.server.page.files import page
+from triolet.server.page.files import page_files
+from triolet.version import installed_version
 
 EngineOrOpening = Engine | AbstractAsyncContextManager[Engine]
 
@@ -72,7 +74,7 @@ class _Connection(TrioASGIHTTPConnection):
             self._log.close(
                 self.app.server_state.metrics,
                 stalled=self._transport.get("stalled", False),
-                quiet=scope["path"].removeprefix(scope.get("root_path", "")) in UNGUARDED,
+                quiet=is_unguarded(scope["path"].removeprefix(scope.get("root_path", ""))),
             )
 
     async def _send_response(self, send: Any, response: Any) -> None:
@@ -145,12 +147,14 @@ class App(QuartTrio):
             self.add_url_rule(path, path, partial(self._exchange, kind), methods=["POST"])
         self.route("/v1/responses/<path:name>", methods=["GET", "POST", "DELETE"])(self._stored)
         self.get("/")(self._page)
+        self.get(f"{PAGE_FILES}<name>")(self._page_file)
         self.get("/v1/models")(self._models)
         self.get("/v1/models/<path:name>")(self._model)
         self.get("/tokenizer_info")(self._tokenizer_info)
         self.get("/health")(self._health)
         self.get("/ready")(self._ready)
         self.get("/metrics")(self._metrics)
+        self.get("/version")(self._version)
         self.get("/openapi.json")(self._openapi)
 
     def attach(self, engines: Sequence[Engine]) -> None:
@@ -172,7 +176,7 @@ class App(QuartTrio):
         self._access.check_origin(current)
         if is_preflight(current):  # a browser sends no key with it
             return self.response_class(status=204)
-        if current.path not in UNGUARDED:
+        if not is_unguarded(current.path):
             self._access.check_key(current)
         return None
 
@@ -274,8 +278,14 @@ class App(QuartTrio):
         }
 
     async def _page(self) -> Response:
-        text, headers = page()
-        return self.response_class(text, headers=headers, content_type="text/html; charset=utf-8")
+        content, headers = page_files()["index.html"]
+        return self.response_class(content, headers=headers)
+
+    async def _page_file(self, name: str) -> Response:
+        if name == "index.html" or name not in page_files():  # its links are relative to /
+            raise NotFound
+        content, headers = page_files()[name]
+        return self.response_class(content, headers=headers)
 
     async def _models(self) -> Response:
         cards = [self._card(*each) for each in self.server_state.models.by_name.items()]
@@ -305,6 +315,9 @@ class App(QuartTrio):
         body = self.server_state.metrics.render()
         return self.response_class(body, content_type=metrics.CONTENT_TYPE)
 
+    async def _version(self) -> Response:
+        return self._json({"version": installed_version()})
+
     async def _openapi(self) -> Response:
         return self._json(describe())
 
@@ -315,15 +328,3 @@ def _current_request() -> Request:
 
 def _log_of(current: Request) -> RequestLog:
     return cast(RequestLog, cast(dict[str, Any], current.scope)[_REQUEST_LOG])
-
-
-def create_app(engine: EngineOrOpening | Sequence[EngineOrOpening], **options: Any) -> QuartTrio:
-    """The HTTP API as a Quart application, to host or to add routes to.
-
-    `engine` is an open engine, or what `open_engine` returns: the application then opens that when
-    its server starts, and closes it when the server stops. A list of either serves several.
-    The keywords are the flags of `triolet serve` that concern requests: `api_key`,
-    `allowed_origins`, `stall_timeout`, `request_timeout`, `heartbeat_interval`,
-    `response_store_mib`, `response_store_seconds` and `metric_prefix`.
-    """
-    return App(engine, ApiOptions(**options))

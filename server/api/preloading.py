@@ -3,9 +3,9 @@
 import codecs
 import importlib
 
-from triolet.server.api.routes import describe
+from triolet.server.api.openapi import describe
 from triolet.server.engine.core import EngineCore
-from triolet.server.page.files import page
+from triolet.server.page.files import page_files
 
 # For a Host header, one that is not ASCII, and the strings in a chat template.
 _CODECS = ("idna", "punycode", "unicode-escape")
@@ -18,7 +18,7 @@ def preload(core: EngineCore) -> None:
         codecs.lookup(name)
     for name in _MODULES:
         importlib.import_module(name)
-    page()
+    page_files()
     describe()
     if core.encoder.backend is not None:
         # Its first call sizes a pool of threads from the container's limits.

@@ -3,7 +3,7 @@
 import copy
 import random
 
-from triolet.server.api.routes import describe
+from triolet.server.api.openapi import describe
 
 ODD = [None, True, 0, -1, 1, 3, 2**63, 0.5, float("nan"), "", "a", "auto", "user", "\ud800", [], {}]
 WORDS = ["type", "role", "content", "text", "name", "function", "schema", "json", "input", "tools"]

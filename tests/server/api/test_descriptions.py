@@ -1,5 +1,7 @@
 """What the server says of its model, its tokenizer and a request."""
 
+from importlib.metadata import version
+
 import anthropic
 import openai
 import pytest
@@ -15,6 +17,11 @@ async def test_the_model_card_has_what_both_sdks_require():
         (card,) = (await server.get("/v1/models")).json["data"]
     openai.types.Model.model_validate(card)
     assert anthropic.types.ModelInfo.model_validate(card).max_input_tokens == 2048
+
+
+async def test_version_is_the_installed_one():
+    async with open_fake_server() as server:
+        assert (await server.get("/version")).json == {"version": version("triolet")}
 
 
 async def test_anthropics_sdk_finds_the_request_id():
