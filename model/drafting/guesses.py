@@ -52,6 +52,6 @@ class Guesses:
         return list(accumulate(map(self._records[self.source].corrected, self._claimed), mul))
 
     def chances_after_a_pass(self, usual: float) -> list[float]:
-        """If the draft model made one more guess, for which it claimed the `usual` chance."""
+        """If the draft model made one more guess. What that will claim is not known yet."""
         so_far = self.chances() if self.source == "model" else []
-        return [*so_far, (so_far[-1] if so_far else 1) * self._records["model"].corrected(usual)]
+        return [*so_far, (so_far[-1] if so_far else 1) * self._records["model"].share(usual)]

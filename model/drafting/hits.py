@@ -22,3 +22,8 @@ class HitRecord:
         hits, expected_hits, misses, expected_misses = (PRIOR + count for count in self._counts)
         right = claimed * hits / expected_hits
         return right / (right + (1 - claimed) * misses / expected_misses)
+
+    def share(self, usual: float) -> float:
+        """Of guesses that were right, whatever they claimed. It starts as `usual`."""
+        hits, _, misses, _ = self._counts
+        return (usual + hits) / (1 + hits + misses)

@@ -97,6 +97,12 @@ async def test_drafts_gain_where_they_can_and_lose_nothing_elsewhere(
     assert slow / fast >= least
 
 
+async def test_a_draft_model_that_misses_and_expects_to_is_given_up(device, monkeypatch):
+    monkeypatch.setattr("triolet.model.drafting.drafter._claimed", lambda _: 0.14)
+    await timed(device, runner := device.make(right_in(0)), PROMPTS[:1])
+    assert runner.draft.steps < runner.steps / 4
+
+
 async def test_a_draft_model_draws_with_the_requests_random_numbers(device):
     sampling = triolet.Sampling(max_tokens=100, temperature=1, seed=3, ignore_eos=True)
     async with open_fake_engine(device.make(varied)) as engine:
