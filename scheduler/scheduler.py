@@ -11,6 +11,7 @@ from triolet.scheduler.batch import (
     Job,
     Limits,
     Progress,
+    Span,
     Statistics,
 )
 from triolet.scheduler.budget import Budget
@@ -76,6 +77,14 @@ class Scheduler:
         """Each span's sequence, unless it ended or was preempted after the batch was planned."""
         found, number = map(self.running.get, batch.sequence_ids), batch.number
         return [s if s is not None and s.admitted_at <= number else None for s in found]
+
+    def spans_of(
+        self, batch: Batch, ids: abc.Collection[int]
+    ) -> abc.Iterator[tuple[int, Span, list[int]]]:
+        """The spans of those sequences, each with its index and the sequence's tokens."""
+        for index, sequence in enumerate(self.owners(batch) if ids else ()):
+            if sequence is not None and sequence.id in ids:
+                yield index, batch.span(index), sequence.tokens
 
     def participants(self, batch: Batch) -> list[int]:
         """The owners of the latest batch's spans and tiles, the oldest first."""

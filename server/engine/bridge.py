@@ -50,6 +50,13 @@ class _StoppedWhileLoading(BaseException):
     """Not an Exception, so that no loader mistakes it for a fault of the checkpoint."""
 
 
+def emptied(statistics: Statistics) -> Statistics:
+    """Of an engine that has ended, and so holds nothing."""
+    used = [name for name in attrs.fields_dict(Statistics) if name.endswith("_used")]
+    zeros = dict.fromkeys(("running", "prefilling", "kv_blocks_cached", *used), 0)
+    return attrs.evolve(statistics, **zeros)
+
+
 class Bridge:
     """Trio's side of the step thread: sends it commands, hands out its reports, and watches it."""
 
@@ -182,9 +189,7 @@ class Bridge:
                 nursery.cancel_scope.cancel()
         self.ended.set()
         if self.loaded.is_set():
-            held = "kv_blocks_used", "kv_blocks_cached", "window_blocks_used", "states_used"
-            emptied = dict.fromkeys(("running", "prefilling", *held), 0)
-            self._statistics = attrs.evolve(self._statistics, **emptied)
+            self._statistics = emptied(self._statistics)
         for sequence_id in list(self._leases):
             self._end_lease(sequence_id)
         self.loaded.set()

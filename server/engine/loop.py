@@ -2,7 +2,7 @@
 
 import logging
 import time
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable
 from contextlib import suppress
 from itertools import accumulate
 from queue import Empty, SimpleQueue
@@ -10,18 +10,11 @@ from queue import Empty, SimpleQueue
 import attrs
 
 from triolet.model.drafting.drafter import Candidate, Drafter
-from triolet.model.runtime.interface import (
-    Draws,
-    Runner,
-    Sampled,
-    SamplerSettings,
-    StepOutOfMemory,
-    TokenMask,
-)
-from triolet.scheduler.batch import Batch, Progress, Span
+from triolet.model.runtime.interface import Draws, Runner, Sampled, SamplerSettings, StepOutOfMemory
+from triolet.scheduler.batch import Batch, Progress
 from triolet.scheduler.encoder_scheduler import scheduler_for
 from triolet.server.common.errors import GenerationError
-from triolet.server.engine.mask_state import MaskState
+from triolet.server.engine.mask_state import MaskStates
 from triolet.server.engine.messages import (
     Abort,
     Command,
@@ -59,7 +52,7 @@ class StepLoop:
         self._pacer = Pacer(runner.capacity.step_seconds)
         self._drafter = Drafter(runner)
         self._settings: dict[int, SamplerSettings] = {}
-        self._masked: dict[int, MaskState] = {}
+        self._masks = MaskStates(self._scheduler)
         self._scoring: set[int] = set()  # sequences whose prompt is scored
         self._committed: tuple[Progress, Sampled] | None = None
         self._failures: list[tuple[int, GenerationError]] = []
@@ -99,15 +92,14 @@ class StepLoop:
             self._send_update((), ())
             self._crossed_early = True
         candidates = []
-        for _, span, tokens in self._spans_of(batch, batch.reserved):
-            grammar = self._masked.get(key := span.sequence_id)
-            forced = grammar.forced_after(tokens) if grammar else ()
+        for _, span, tokens in self._scheduler.spans_of(batch, batch.reserved):
+            forced = self._masks.forced_after(key := span.sequence_id, tokens)
             candidates.append(Candidate(span, tokens, self._settings[key], forced))
         return self._drafter.fill(batch, candidates)
 
     def _launch(self, batch: Batch, resting: bool) -> float:
         """Send the turn's update, and start the forward pass. Returns when that began."""
-        requests = self._mask_requests(batch)
+        requests = self._masks.ask(batch)
         # No acknowledgement waits for a step or a sleep. Plain tokens follow a launch that does
         # not block, so that Trio writes them while this thread waits for the device, and the two
         # do not compete for the GIL.
@@ -132,16 +124,14 @@ class StepLoop:
 
     def _obey(self, command: Command) -> None:
         match command:
-            case Masks(sequence_id, masks, forced):
-                if state := self._masked.get(sequence_id):
-                    state.masks, state.forced = masks, forced
-                    self._scheduler.resume(sequence_id)
+            case Masks():
+                self._masks.receive(command)
             case Submit(first_id, jobs, settings, priority, masked):
                 self._scheduler.add(first_id, jobs, priority)
                 for sequence_id, own in enumerate(settings, first_id):
                     self._settings[sequence_id] = own
                     if masked:
-                        self._masked[sequence_id] = MaskState(own.prompt_length)
+                        self._masks.add(sequence_id, own.prompt_length)
                     if own.prompt_logprobs is not None:
                         self._scoring.add(sequence_id)
             case Release(sequence_id):
@@ -156,7 +146,7 @@ class StepLoop:
     def _release(self, sequence_id: int, cause: str) -> None:
         self._scheduler.release(sequence_id)
         self._drafter.release(sequence_id)
-        self._masked.pop(sequence_id, None)
+        self._masks.release(sequence_id)
         self._scoring.discard(sequence_id)
         if self._settings.pop(sequence_id, None) is not None:
             free = self._scheduler.pool.free
@@ -185,56 +175,28 @@ class StepLoop:
             Update(statistics, *committed, failures, started, released, requests, resting)
         )
 
-    def _spans_of(
-        self, batch: Batch, ids: Collection[int]
-    ) -> Iterator[tuple[int, Span, list[int]]]:
-        """The spans of those sequences, each with its index and the sequence's tokens."""
-        for index, sequence in enumerate(self._scheduler.owners(batch) if ids else ()):
-            if sequence is not None and sequence.id in ids:
-                yield index, batch.span(index), sequence.tokens
-
-    def _masked_draws(self, batch: Batch) -> list[tuple[Span, MaskState, list[int]]]:
-        """The spans that draw under a grammar, once the token before the draw is known."""
-        return [
-            (span, self._masked[span.sequence_id], tokens)
-            for _, span, tokens in self._spans_of(batch, self._masked)
-            if span.end - span.drafts == len(tokens)
-        ]
-
-    def _mask_requests(self, batch: Batch) -> tuple[MaskRequest, ...]:
-        requests = [state.ask(span, tokens) for span, state, tokens in self._masked_draws(batch)]
-        return tuple(filter(None, requests))
-
     def _collect_masks(self, batch: Batch) -> None:
         """Wait a moment for them. A sequence whose masks are late sits out until they come."""
-        if requests := self._mask_requests(batch):
+        if requests := self._masks.ask(batch):
             # An overlapped step learns its tokens only now, so the next crossing comes early.
             self._send_update((), requests)
             self._crossed_early = True
         deadline = time.perf_counter() + MASK_PATIENCE
         with suppress(Empty):
-            for span, state, _ in self._masked_draws(batch):
-                while not state.masks and span.sequence_id in self._masked:
+            for sequence_id in self._masks.drawing_ids(batch):
+                while self._masks.is_awaited(sequence_id):
                     self._obey(self._inbox.get(timeout=max(0, deadline - time.perf_counter())))
-        for span, state, _ in self._masked_draws(batch):
-            if not state.has_masks(span):
-                self._scheduler.pause(span.sequence_id)
-                if state.masks:  # they were for other drafts
-                    self._scheduler.resume(span.sequence_id)
+        self._masks.pause_late(batch)
 
     def _draws(self, batch: Batch) -> Draws:
         ends = list(accumulate(batch.logit_rows))
         scored: dict[int, int] = {}
-        masks: dict[int, TokenMask] = {}
-        for index, span, tokens in self._spans_of(batch, self._scoring):
+        for index, span, tokens in self._scheduler.spans_of(batch, self._scoring):
             prompt_length = self._settings[span.sequence_id].prompt_length
             following = tokens[span.end - span.logit_rows + 1 : min(span.end + 1, prompt_length)]
             scored.update(enumerate(following, ends[index] - span.logit_rows))
-        for index, span, tokens in self._spans_of(batch, self._masked):
-            if span.end - span.drafts == len(tokens):
-                masks |= self._masked[span.sequence_id].masks_by_row(span, ends[index])
         settings = [self._settings.get(key, ABANDONED) for key in batch.sequence_ids]
-        return Draws(settings, scored, masks)
+        return Draws(settings, scored, self._masks.by_row(batch, ends))
 
     def _commit(self) -> None:
         launched, self._in_flight = self._in_flight, None

@@ -4,6 +4,7 @@ import signal
 import threading
 from contextlib import contextmanager, suppress
 
+import attrs
 import pytest
 import trio
 import trio.testing
@@ -13,6 +14,7 @@ from tests.support.fake import FakeRunner, Gate, assert_idle, babble, open_fake_
 from tests.support.oracle import complete_together, prepare
 from triolet.model.checkpoint.generation_config import GenerationDefaults
 from triolet.scheduler.batch import FAILED
+from triolet.server.engine.bridge import emptied
 from triolet.server.engine.core import open_core
 from triolet.server.engine.engine import core_of
 from triolet.server.engine.options import EngineOptions
@@ -256,6 +258,13 @@ async def test_when_the_thread_dies_readers_submitters_and_the_block_all_hear_of
     assert isinstance(raised.value.__cause__, MemoryError)
     assert len(heard) == 2
     assert runner.closed
+
+
+def test_an_engine_that_has_ended_holds_nothing_and_keeps_its_totals():
+    busy = triolet.Statistics(**dict.fromkeys(attrs.fields_dict(triolet.Statistics), 3))
+    after = emptied(busy)
+    assert (after.kv_blocks_used, after.image_slots_used, after.adapter_slots_used) == (0, 0, 0)
+    assert (after.generated_tokens, after.kv_blocks_total) == (3, 3)
 
 
 async def test_a_frozen_step_blocks_neither_a_cancel_nor_the_exit():
