@@ -17,6 +17,7 @@ from triolet.server.common.errors import EngineError, OverloadedError, RequestEr
 from triolet.server.common.threads import Threads
 from triolet.server.engine.admission import Admission
 from triolet.server.engine.bridge import Bridge, OpenRunner
+from triolet.server.engine.defaults import GenerationOverrides
 from triolet.server.engine.fetching import AT_ONCE, fetch_all
 from triolet.server.engine.lease import Lease
 from triolet.server.engine.masking import MaskServer
@@ -52,6 +53,7 @@ class EngineCore:
         defaults: GenerationDefaults,
         services: trio.Nursery,
         pooler: Pooler | None = None,
+        overrides: GenerationOverrides | None = None,
     ) -> None:
         """`services` is open for as long as the step thread runs."""
         self.name, self.names = names[0], names
@@ -68,7 +70,8 @@ class EngineCore:
             PixelStore(encoder.images.tiler, self._threads.run) if encoder.images else None
         )
         self._fetching = trio.CapacityLimiter(AT_ONCE)
-        self._defaults = defaults
+        self.overrides = overrides or GenerationOverrides()
+        self._defaults = self.overrides.over(defaults)
         self._services = services
         vocab_size = bridge.capacity.vocab_size
         self._grammars = GrammarCompiler(services, encoder.backend, defaults.end_tokens, vocab_size)
@@ -141,6 +144,8 @@ class EngineCore:
             return self.pooler.build_request(inputs)
         self.require("generate")
         self._bridge.check_size(len(inputs.prompts) * inputs.n)
+        sampling = self.overrides.with_length(inputs.sampling, self.capacity.max_model_len)
+        inputs = attrs.evolve(inputs, sampling=sampling)
         return build_request(inputs, self.encoder, self._defaults, self.capacity, self._adapter)
 
     async def compile(self, request: Request) -> Request:
@@ -237,8 +242,8 @@ async def open_core(
                     )
                     if tiler is not None and bridge.capacity.limits.tower:
                         encoder.accept_images(tiler, options.media_hosts)
-                    names = options.names_of(name)
-                    yield EngineCore(names, bridge, encoder, defaults, services, pooler)
+                    names, overrides = options.names_of(name), options.generation_overrides
+                    yield EngineCore(names, bridge, encoder, defaults, services, pooler, overrides)
             finally:
                 bridge.stop()
     except BaseExceptionGroup as group:

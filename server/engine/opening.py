@@ -72,10 +72,14 @@ def read_model(name: str, options: EngineOptions) -> ModelFiles:
             check_same_tokens(tokenizer, drafts_own, options)
     defaults = checkpoint.defaults(tokenizer.eos_token_id if tokenizer else None)
     try:
-        Sampling(**defaults.sampling)
+        Sampling(**options.generation_overrides.over(defaults).sampling)
     except RequestError as error:
         raise LoadError(f"in the generation config of {path}, {error}") from None
     encoder = PromptEncoder(tokenizer, options.tool_call_parser, options.reasoning_parser, decodes)
+    try:
+        encoder.set_template_defaults(options.template_defaults)
+    except RequestError as error:
+        raise LoadError(f"--default-chat-template-kwargs does not suit {name}: {error}") from None
     texts = None
     if (pipeline := checkpoint.pipeline) is None:
         encoder.log_formats()

@@ -91,6 +91,7 @@ class PromptEncoder:
         self.vocabulary = Vocabulary(self.backend)
         self._longest_token = 0 if tokenizer is None else max(map(len, tokenizer.get_vocab()))
         self.images: ImageFormat | None = None
+        self.template_defaults: Mapping[str, Any] = {}
         self._template = None
         if chats and tokenizer is not None and tokenizer.chat_template:
             self._template = ChatTemplate(tokenizer, tool_call_parser, reasoning_parser)
@@ -102,6 +103,14 @@ class PromptEncoder:
         spell, arch = self.need_backend("messages").id_to_token, tiler.arch
         if all(map(spell, (arch.image_token, *arch.frame_tokens))):
             self.images = self._template.fit(ImageFormat(tiler, spell, hosts))
+
+    def set_template_defaults(self, kwargs: Mapping[str, Any]) -> None:
+        """Raises `RequestError` if they would fail every chat."""
+        if kwargs and self._template is None:
+            raise RequestError("It has no chat template.", "chat_template_kwargs")
+        if kwargs and self._template is not None:
+            self._template.check_arguments(kwargs)
+        self.template_defaults = kwargs
 
     def log_formats(self) -> None:
         if self._template is not None:
@@ -165,8 +174,9 @@ class PromptEncoder:
             if len(prompt.messages) > max(max_model_len, spare_characters // 32):
                 raise too_long(max_model_len, f"more than {max_model_len}", "messages")
             images = None if self.images is None else ChatImages(self.images)
+            most_values = max(MOST_VALUES, 8 * max_model_len)
             text, reply_format = template.render(
-                prompt, max(MOST_VALUES, 8 * max_model_len), check_length, images
+                prompt, most_values, check_length, images, self.template_defaults
             )
             if images and (count := images.count_tokens()) > most_tokens:
                 raise too_long(max_model_len, f"more than {count}", "messages")

@@ -1,6 +1,7 @@
 """Renders a chat with the model's template, and learns from it what a reply can hold."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from typing import TYPE_CHECKING, Any
@@ -52,12 +53,29 @@ class ChatTemplate:
     def fit(self, format: "ImageFormat") -> "ImageFormat":
         return format.fitted(self._fitter.render)
 
+    def check_arguments(self, kwargs: Mapping[str, Any]) -> None:
+        """Raise if the simplest chat fails with these arguments, and not without them."""
+        chat = Chat([{"role": "user", "content": "Hi"}])
+        try:
+            self.render(chat, sys.maxsize, lambda _: None, defaults=kwargs)
+        except RequestError as error:
+            if error.param == "chat_template_kwargs" or self._renders(chat):
+                raise
+
+    def _renders(self, chat: Chat) -> bool:
+        try:
+            self.render(chat, sys.maxsize, lambda _: None)
+        except RequestError:
+            return False
+        return True
+
     def render(
         self,
         chat: Chat,
         most_values: int,
         check_length: Callable[[int], None],
         images: "ChatImages | None" = None,
+        defaults: Mapping[str, Any] | None = None,
     ) -> tuple[str, ReplyFormat]:
         """The text is for `controls.encode`. Sizes are checked before any work that grows with
         them: `check_length` is told of characters that the text will hold."""
@@ -66,6 +84,8 @@ class ChatTemplate:
         kwargs = chat.chat_template_kwargs
         if not isinstance(kwargs, Mapping) or not all(isinstance(name, str) for name in kwargs):
             raise invalid("chat_template_kwargs", "must map names to values")
+        if defaults:
+            kwargs = _with_defaults(kwargs, defaults)
         if reserved := self._reserved.intersection(kwargs):
             raise invalid("chat_template_kwargs", f"must not set {min(reserved)}")
         messages = normalise(chat.messages, None if images is None else images.add)
@@ -104,6 +124,13 @@ class ChatTemplate:
         if opens_turn and wants_no_reasoning:
             text = self.format.without_reasoning(text)
         return text, self.format.of_reply(text, begun, calls)
+
+
+def _with_defaults(kwargs: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, Any]:
+    kept = dict(defaults)
+    if kwargs.get("enable_thinking") and kept.get("reasoning_effort") == "none":
+        del kept["reasoning_effort"]  # it would turn off what the request turns on
+    return {**kept, **kwargs}
 
 
 def _without_nulls(tool: Mapping[str, Any]) -> dict[str, Any]:

@@ -195,7 +195,9 @@ async def open_fake_engine(runner=None, *, tokenizer=None, end_tokens=(EOS,), **
 
     encoder = PromptEncoder(tokenizer or byte_tokenizer())
     defaults = GenerationDefaults(end_tokens=frozenset(end_tokens))
-    async with open_core("fake", open_runner, encoder, defaults, EngineOptions(**options)) as core:
+    settings = EngineOptions(**options)
+    encoder.set_template_defaults(settings.template_defaults)
+    async with open_core("fake", open_runner, encoder, defaults, settings) as core:
         yield Engine(core)
 
 
