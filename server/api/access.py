@@ -1,4 +1,4 @@
-"""Who may call: the API key, and the origins whose pages a browser may call from."""
+"""Who may call: the API keys, and the origins whose pages a browser may call from."""
 
 import hashlib
 import hmac
@@ -34,19 +34,24 @@ class Access:
         key = options.api_key
         if key is None and (key := os.environ.get(API_KEY_VARIABLE)) is not None:
             check_key(key, API_KEY_VARIABLE)
-        self._key = None if key is None else _digest(key)
+        self._keys = [_digest(each) for each in ([key] if isinstance(key, str) else key or ())]
         self._origins = options.allowed_origins
 
     def check_key(self, request: Request) -> None:
-        if self._key is None:
-            return
-        if not sum(hmac.compare_digest(_digest(key), self._key) for key in _offered(request)):
+        if self._keys and not self._accepted(request):
             message = "The API key is missing or wrong. Send it as a Bearer token or in x-api-key."
             raise ApiError(401, message, code="invalid_api_key")
 
     def owner(self, request: Request) -> bytes:
         """Whose stored responses it sees. An open server goes by whatever key it is sent."""
-        return self._key or _digest(next(filter(None, _offered(request)), ""))
+        if self._keys:
+            return self._accepted(request)[0]
+        return _digest(next(filter(None, _offered(request)), ""))
+
+    def _accepted(self, request: Request) -> list[bytes]:
+        """Every pair is compared, so the time taken does not tell which key was sent."""
+        offered = map(_digest, _offered(request))
+        return [key for each in offered for key in self._keys if hmac.compare_digest(each, key)]
 
     def check_origin(self, request: Request) -> None:
         """CORS alone only hides the reply: a page could still spend the server's time."""
@@ -84,7 +89,7 @@ class Access:
         # Anyone can point a name of their own at this machine (DNS rebinding), and so be its own
         # origin. That gains nothing where there is a key.
         host = match[2] or match[3]
-        return self._key is not None or host == "localhost" or _is_address(host)
+        return bool(self._keys) or host == "localhost" or _is_address(host)
 
 
 def is_preflight(request: Request) -> bool:

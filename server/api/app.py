@@ -1,11 +1,13 @@
 """The Quart application: its routes, and the hooks that every request passes."""
 
+import logging
 import re
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
+from urllib.parse import quote
 
 from quart import Request, Response, request
 from quart.utils import encode_headers
@@ -30,6 +32,7 @@ from triolet.server.api.options import ApiOptions
 from triolet.server.api.preloading import preload
 from triolet.server.api.replies import Responder, failure_headers
 from triolet.server.api.request_log import RequestLog
+from triolet.server.api.root_path import LACKS_SLASH, under_root_path
 from triolet.server.api.routes import ENDPOINTS, PAGE_FILES, is_unguarded
 from triolet.server.api.state import ServerState
 from triolet.server.api.tokenizer_info import tokenizer_info
@@ -38,7 +41,12 @@ from triolet.server.engine.engine import Engine, core_of
 from triolet.server.page.files import page_files
 from triolet.version import installed_version
 
+if TYPE_CHECKING:
+    from triolet.server.api.tracing import Tracing
+
 EngineOrOpening = Engine | AbstractAsyncContextManager[Engine]
+
+logger = logging.getLogger("triolet.api")
 
 _REQUEST_LOG = "triolet.request_log"
 _SAFE_LABEL = re.compile(r"[-\w.:/=+]{1,128}", re.ASCII)
@@ -66,15 +74,21 @@ class _Connection(TrioASGIHTTPConnection):
         return (self.scope.get("extensions") or {}).get("triolet.transport", {})
 
     async def __call__(self, receive: Any, send: Any) -> None:
-        scope = cast(dict[str, Any], self.scope)
-        self._log = scope[_REQUEST_LOG] = RequestLog(scope["method"], scope["path"])
+        given = cast(dict[str, Any], self.scope)
+        scope = under_root_path(given, self.app.options.root_path, self.app.is_route)
+        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        self._log = scope[_REQUEST_LOG] = RequestLog(scope["method"], path)
+        self.scope = cast(Any, scope)
+        quiet = is_unguarded(path)
+        tracing = None if quiet else self.app.tracing()
         try:
             await super().__call__(receive, send)
         finally:
             self._log.close(
                 self.app.server_state.metrics,
                 stalled=self._transport.get("stalled", False),
-                quiet=is_unguarded(scope["path"].removeprefix(scope.get("root_path", ""))),
+                quiet=quiet,
+                trace=partial(tracing.record, headers=scope["headers"]) if tracing else None,
             )
 
     async def _send_response(self, send: Any, response: Any) -> None:
@@ -90,6 +104,13 @@ class _Lifespan(TrioASGILifespan):
     app: "App"
 
     async def __call__(self, receive: Any, send: Any) -> None:
+        self.app.tracing()  # now, so that no request waits for its imports
+        try:
+            await self._run(receive, send)
+        finally:
+            await self.app.stop_tracing()
+
+    async def _run(self, receive: Any, send: Any) -> None:
         if not self.app.opening:
             return await super().__call__(receive, send)
         held: list[Any] = []
@@ -132,7 +153,9 @@ class App(QuartTrio):
         # Quart's timeout would cut a long stream silently. Uploads are timed as they are read.
         self.config.update(RESPONSE_TIMEOUT=None, MAX_CONTENT_LENGTH=MAX_BODY_BYTES)
         self.url_map.strict_slashes = self.url_map.merge_slashes = False
-        self._options = options
+        self.options = options
+        self._traces_url = options.traces_url
+        self._tracing: Tracing | None = None
         self._access = Access(options)
         given = list(engine) if isinstance(engine, Sequence) else [engine]
         engines = [each for each in given if isinstance(each, Engine)]
@@ -140,6 +163,7 @@ class App(QuartTrio):
         if not self.opening:
             self.attach(engines)
 
+        self.after_serving(self.stop_tracing)  # before the host hears that it may exit
         self.before_request(self._guard)
         self.after_request(self._add_headers)
         self.register_error_handler(Exception, self._refuse)
@@ -159,17 +183,38 @@ class App(QuartTrio):
 
     def attach(self, engines: Sequence[Engine]) -> None:
         cores = list(map(core_of, engines))
-        self.server_state = ServerState(Models(cores), self._options)
+        self.server_state = ServerState(Models(cores), self.options)
         self._tokenizers = {}
         for core in cores:
             preload(core)
             if core.encoder.tokenizer is not None:
                 self._tokenizers[core.base] = tokenizer_info(core.encoder.tokenizer)
 
+    def tracing(self) -> "Tracing | None":
+        """It starts with the lifespan, or with the first request where the host runs none."""
+        if self._tracing is None and self._traces_url is not None:
+            try:
+                from triolet.server.api.tracing import Tracing  # here, since it needs an extra
+
+                self._tracing = Tracing(self._traces_url)
+            except Exception:  # at a bad OTEL_ variable, which must not cost any request
+                logger.exception("OpenTelemetry did not start, so no spans are sent")
+                self._traces_url = None
+        return self._tracing
+
+    async def stop_tracing(self) -> None:
+        tracing, self._tracing = self._tracing, None
+        if tracing is not None:
+            await tracing.aclose()
+
+    def is_route(self, path: str) -> bool:
+        return bool(self.url_map.bind("").allowed_methods(path))
+
     async def _guard(self) -> Response | None:
         current = _current_request()
         log = _log_of(current)
         log.label = current.headers.get("X-Request-Id")
+        log.rule = current.url_rule.rule if current.url_rule else None
         if current.method == "POST" and (kind := ENDPOINTS.get(current.endpoint or "")):
             log.id, log.core = new_id(kind.id_prefix), self.server_state.models.default(kind.task)
         self.server_state.store.expire()
@@ -278,6 +323,11 @@ class App(QuartTrio):
         }
 
     async def _page(self) -> Response:
+        current = _current_request()
+        if cast(dict[str, Any], current.scope).get(LACKS_SLASH):  # its links are relative
+            query = quote(current.query_string, safe="%&=+")
+            location = f"{quote(current.root_path)}/{'?' * bool(query)}{query}"
+            return self.response_class(status=307, headers={"Location": location})
         content, headers = page_files()["index.html"]
         return self.response_class(content, headers=headers)
 
@@ -319,7 +369,8 @@ class App(QuartTrio):
         return self._json({"version": installed_version()})
 
     async def _openapi(self) -> Response:
-        return self._json(describe())
+        prefix = quote(_current_request().root_path)
+        return self._json(describe() | ({"servers": [{"url": prefix}]} if prefix else {}))
 
 
 def _current_request() -> Request:

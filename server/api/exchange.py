@@ -196,6 +196,11 @@ class Exchange:
                 reserve(request.image_bytes + REQUEST_OVERHEAD_BYTES * bool(request.images))
                 admission = await stack.enter_async_context(dialect.core.admit(request))
             self._log_sequences(dialect, admission).choices.observe(request.n)
+            self._log.settings = {
+                "temperature": float(request.settings[0].temperature),
+                "top_p": float(request.settings[0].top_p),
+                "max_tokens": request.sampling.max_tokens,
+            }
             if not dialect.stream:
                 kept = Transcripts(len(request.jobs))
                 await admission.read_all(partial(self._keep, kept, not request.sampling.stop))

@@ -2,7 +2,10 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from importlib.util import find_spec
+from typing import Any
+from urllib.parse import urlsplit
 
 import attrs
 from attrs.validators import matches_re
@@ -13,12 +16,52 @@ API_KEY_VARIABLE = "TRIOLET_API_KEY"
 
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^\s/?#@*]+", re.ASCII)
 _DEFAULT_PORT = re.compile(r"(http://.*):80|(https://.*):443")
+_ROOT_PATH = re.compile(r"/?((?!\.\.?(/|$))[-\w.~:@+=,]+(/|\Z))*", re.ASCII)
+_OTEL_MODULES = ("opentelemetry.sdk", "opentelemetry.exporter.otlp.proto.http")
 
 
 def check_key(key: object, name: str) -> None:
     # An empty key is usually an unset shell variable, and must not leave the server open.
     if not isinstance(key, str) or not re.fullmatch(r"[!-~]+", key):
         raise ValueError(f"{name} must be one or more visible ASCII characters, with no spaces")
+
+
+def _check_keys(_: object, field: "attrs.Attribute[Any]", given: Any) -> None:
+    if isinstance(given, Sequence) and not isinstance(given, str) and given:
+        for key in given:
+            check_key(key, field.name)
+    elif given is not None:  # an empty list too, which must not leave the server open
+        check_key(given, field.name)
+
+
+def _root_path(given: str | None) -> str:
+    """With a slash before it and none after, or empty."""
+    if not isinstance(given, str | None) or not _ROOT_PATH.fullmatch(given or ""):
+        raise ValueError(f"root_path must be a path such as /llm, not {given!r}")
+    return f"/{(given or '').strip('/')}".rstrip("/")
+
+
+def _check_collector(_: object, field: "attrs.Attribute[Any]", url: object) -> None:
+    # The URL is not quoted, since it may hold a password.
+    try:
+        parts = urlsplit(url if isinstance(url, str) else "")
+        is_http = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        is_http = False
+    if not is_http:
+        example = "such as http://localhost:4318; gRPC is not supported"
+        raise ValueError(f"{field.name} must be the URL of an OTLP/HTTP collector, {example}")
+    if "@" in parts.netloc:
+        raise ValueError(f"{field.name} must hold no password; set OTEL_EXPORTER_OTLP_HEADERS")
+    if not all(map(_is_installed, _OTEL_MODULES)):
+        raise ValueError(f"{field.name} needs OpenTelemetry: pip install 'triolet[otel]'")
+
+
+def _is_installed(module: str) -> bool:
+    try:
+        return find_spec(module) is not None
+    except ImportError:  # of a package above it
+        return False
 
 
 def _origins(given: str | Iterable[str] | None) -> tuple[str, ...]:
@@ -45,16 +88,21 @@ _prefix = must_be("the start of a Prometheus name", matches_re(r"([A-Za-z_:][A-Z
 
 @attrs.frozen(kw_only=True)
 class ApiOptions:
-    api_key: str | None = attrs.field(
+    api_key: str | Sequence[str] | None = attrs.field(
         default=None,
-        validator=attrs.validators.optional(lambda _, field, key: check_key(key, field.name)),
+        validator=_check_keys,
         repr=False,
-        metadata={"help": f"The key that clients must send. Default: ${API_KEY_VARIABLE}, if set."},
+        metadata={"help": f"A key that clients may use. May repeat. Default: ${API_KEY_VARIABLE}."},
     )
     allowed_origins: tuple[str, ...] = attrs.field(
         default=(),
         converter=_origins,
         metadata={"help": "Origins whose pages may call the server, comma-separated; * for any."},
+    )
+    root_path: str = attrs.field(
+        default=None,
+        converter=_root_path,
+        metadata={"help": "The prefix under which a proxy offers the server, such as /llm."},
     )
     stall_timeout: float = option(
         30.0, "Seconds that a client may neither send nor read before it is dropped.", positive()
@@ -74,3 +122,16 @@ class ApiOptions:
     metric_prefix: str = option(
         "triolet_", "What metric names start with; vllm: suits vLLM's dashboards.", _prefix
     )
+    otlp_traces_endpoint: str | None = option(
+        None,
+        "The URL of an OTLP/HTTP collector, which gets a span for each request.",
+        _check_collector,
+    )
+
+    @property
+    def traces_url(self) -> str | None:
+        """A collector's URL that has no path gets OTLP's usual one."""
+        if self.otlp_traces_endpoint is None:
+            return None
+        parts = urlsplit(self.otlp_traces_endpoint)
+        return (parts if parts.path.strip("/") else parts._replace(path="/v1/traces")).geturl()

@@ -3,6 +3,8 @@
 import json
 import logging
 import time
+from collections.abc import Callable
+from typing import Any
 
 import attrs
 
@@ -17,6 +19,9 @@ logger = logging.getLogger("triolet.requests")
 
 MAX_LOGGED = 128  # characters of anything that a client chose
 
+Fields = dict[str, Any]
+_QUOTED = ("label", "route", "model")
+
 
 class SequenceLog:
     """One sequence's times and token counts, for the metrics and the log line."""
@@ -26,6 +31,7 @@ class SequenceLog:
         self.usage = Usage(len(job.prompt), 0, 0)
         self.first_at: float | None = None
         self.finished = False
+        self.reason: str | None = None  # why its reply ended
         self._metrics = metrics
         self._arrived = self._last_at = arrived
         self._max_tokens = job.max_tokens
@@ -40,6 +46,7 @@ class SequenceLog:
         self._last_at, self.usage = now, chunk.usage
         if chunk.finish_reason is None:
             return
+        self.reason = chunk.finish_reason
         started = self._finish(now, "length" if chunk.finish_reason == "length" else "stop")
         metrics.prefill.observe(self.first_at - started)
         metrics.decode.observe(now - self.first_at)
@@ -76,17 +83,32 @@ class RequestLog:
         self.sequences: list[SequenceLog] = []
         self.n = 1
         self.arrived = time.monotonic()
-        self._route = f"{method} {path}"
+        self.method, self._path = method, path
+        self.rule: str | None = None  # the route that the path matched
+        self.settings: Fields = {}  # how it was sampled, for its span
 
-    def close(self, metrics: ServerMetrics, *, stalled: bool, quiet: bool) -> None:
+    def close(
+        self,
+        metrics: ServerMetrics,
+        *,
+        stalled: bool,
+        quiet: bool,
+        trace: Callable[["RequestLog", Fields], Fields] | None = None,
+    ) -> None:
+        """`trace` records a span, and returns the fields that name it."""
         cause = self._cause(stalled)
         if self.core is not None:
             own = metrics.of[self.core.base]
             own.ended[cause] += 1
             own.finished["abort"] += sum([not each.finished for each in self.sequences])
         level = logging.DEBUG if quiet else logging.WARNING if cause == "error" else logging.INFO
-        if logger.isEnabledFor(level):
-            logger.log(level, "%s", self._line(cause, names_model=len(metrics.of) > 1))
+        if trace is None and not logger.isEnabledFor(level):
+            return
+        fields = self._fields(cause)
+        if trace is not None:
+            fields |= trace(self, fields)
+        line = _line(fields, names_model=len(metrics.of) > 1)
+        logger.log(level, "%s", line, extra={"triolet_fields": fields})
 
     def _cause(self, stalled: bool) -> Cause:
         if self.failure is not None:
@@ -97,13 +119,13 @@ class RequestLog:
         finished = bool(self.sequences) and all(each.finished for each in self.sequences)
         return "completed" if self.answered or finished else "disconnected"
 
-    def _line(self, cause: Cause, names_model: bool) -> str:
+    def _fields(self, cause: Cause) -> Fields:
         # Never an error's message, which may quote the prompt.
-        fields: dict[str, object] = {
+        fields: Fields = {
             "id": self.id,
-            "label": self.label and _quoted(self.label),
-            "route": _quoted(self._route),
-            "model": _quoted(self.core.name) if self.core and names_model else None,
+            "label": self.label and self.label[:MAX_LOGGED],
+            "route": f"{self.method} {self._path}"[:MAX_LOGGED],
+            "model": self.core and self.core.name[:MAX_LOGGED],
             "status": self.status,
             "outcome": cause,
             "code": self.failure and self.failure.code,
@@ -113,7 +135,8 @@ class RequestLog:
             starts = [s.lease.started_at for s in sequences if s.lease.started_at is not None]
             firsts = [s.first_at for s in sequences if s.first_at is not None]
             fields |= {
-                "sequences": ids[0] if len(sequences) == 1 else f"{ids[0]}-{ids[1]}",
+                "sequences": str(ids[0]) if len(sequences) == 1 else f"{ids[0]}-{ids[1]}",
+                "sequence_count": len(sequences),
                 "prompt_tokens": sum([s.usage.prompt_tokens for s in sequences[:: self.n]]),
                 "cached_tokens": sum([s.usage.cached_tokens for s in sequences[:: self.n]]),
                 "completion_tokens": sum([s.usage.completion_tokens for s in sequences]),
@@ -121,12 +144,20 @@ class RequestLog:
                 "first_token_ms": _ms(min(firsts) - self.arrived) if firsts else None,
             }
         fields["total_ms"] = _ms(time.monotonic() - self.arrived)
-        return " ".join([f"{name}={value}" for name, value in fields.items() if value is not None])
+        return {name: value for name, value in fields.items() if value is not None}
+
+
+def _line(fields: Fields, names_model: bool) -> str:
+    return " ".join(
+        f"{name}={_quoted(value) if name in _QUOTED else value}"
+        for name, value in fields.items()
+        if names_model or name != "model"
+    )
 
 
 def _quoted(text: str) -> str:
-    return json.dumps(text[:MAX_LOGGED]).replace("\x7f", "\\u007f")
+    return json.dumps(text).replace("\x7f", "\\u007f")
 
 
-def _ms(seconds: float) -> str:
-    return f"{seconds * 1000:.1f}"
+def _ms(seconds: float) -> float:
+    return round(seconds * 1000, 1)

@@ -4,7 +4,8 @@ import pytest
 
 import triolet
 from tests.support.fake import open_fake_engine
-from tests.support.server import CHAT, open_fake_server, say
+from tests.support.server import CHAT, RESPONSES, open_fake_server, say
+from triolet.server.api.options import ApiOptions
 from triolet.server.api.routes import ENDPOINTS
 
 BODY = {"messages": say("my secret plan"), "max_tokens": 2}
@@ -23,6 +24,24 @@ async def test_the_key_guards_everything_but_probes_and_metrics(from_environment
             assert (await server.post(CHAT, BODY, right)).status == 200
         for path in ("/health", "/ready", "/metrics"):
             assert (await server.get(path)).status == 200
+
+
+async def test_each_of_several_keys_opens_the_server_and_only_its_own_responses():
+    one, two = {"authorization": "Bearer one"}, {"x-api-key": "two"}
+    async with open_fake_server(api_key=["one", "two"]) as server:
+        assert (await server.get("/v1/models", {"x-api-key": "o"})).status == 401
+        for own, other in ((one, two), (two, one)):
+            made = await server.post(RESPONSES, {"input": "Hi", "max_output_tokens": 1}, own)
+            path = f"{RESPONSES}/{made.json['id']}"
+            assert (await server.get(path, other)).status == 404
+            assert (await server.get(path, dict.fromkeys(other, "Bearer no") | own)).status == 200
+
+
+@pytest.mark.parametrize("keys", [[], "", ["one", ""], ["open sesame"], b"sesame", [["sesame"]]])
+def test_bad_keys_are_refused_and_not_shown(keys):
+    with pytest.raises(ValueError, match="api_key must be") as caught:
+        ApiOptions(api_key=keys)
+    assert "sesame" not in str(caught.value)
 
 
 async def test_an_empty_key_does_not_leave_the_server_open(monkeypatch):
