@@ -1,13 +1,16 @@
 """Command-line flags made from attrs classes, so that each option is defined once."""
 
+import json
 import re
 import types
 import typing
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypeVar
 
 import attrs
 import click
+
+JSON = "JSON"  # what --help shows for the value of a flag that takes an object
 
 Options = TypeVar("Options", bound=attrs.AttrsInstance)
 Command = TypeVar("Command", bound=Callable[..., Any])
@@ -47,14 +50,32 @@ def _name(field_name: str) -> str:
     return "--" + field_name.replace("_", "-")
 
 
+def _one_or_several(_: object, __: object, given: tuple[str, ...]) -> str | tuple[str, ...] | None:
+    return given[0] if len(given) == 1 else given or None
+
+
+def _merged(_: object, __: object, given: tuple[str, ...]) -> str | None:
+    """Several JSON objects as one. Anything else is passed on, for its field to refuse."""
+    merged: dict[str, Any] = {}
+    for text in given:
+        try:
+            merged |= {**json.loads(text)}
+        except (TypeError, ValueError, RecursionError):
+            return text
+    return json.dumps(merged) if given else None
+
+
 def _flag(field: "attrs.Attribute[Any]", hint: Any) -> Callable[[Command], Command]:
-    if typing.get_origin(hint) in (types.UnionType, typing.Union):
-        hint = next(member for member in typing.get_args(hint) if member is not types.NoneType)
+    is_union = typing.get_origin(hint) in (types.UnionType, typing.Union)
+    members = typing.get_args(hint) if is_union else (hint,)
+    hint = next(member for member in members if member is not types.NoneType)
     name, help = _name(field.name), field.metadata["help"]
-    if typing.get_origin(hint) is tuple:
-        return click.option(
-            name, multiple=True, callback=lambda _, __, given: given or None, help=help
-        )
+    # A flag that can hold several values may repeat, and then loses none of them.
+    kinds: set[object] = set(map(typing.get_origin, members))
+    if kinds & {tuple, Sequence}:
+        return click.option(name, multiple=True, callback=_one_or_several, help=help)
+    if Mapping in kinds:
+        return click.option(name, multiple=True, callback=_merged, metavar=JSON, help=help)
     if hint is bool:
         default = "on" if field.default else "off"
         names = f"{name}/--no-{name[2:]}"

@@ -1,10 +1,9 @@
 """Several models on one command line: which flags go to which, and their names."""
 
+import os
 import re
 import shlex
 from collections.abc import Iterator, Mapping, Sequence
-from itertools import pairwise, takewhile
-from pathlib import Path
 from typing import Any
 
 import click
@@ -19,6 +18,8 @@ FIRST_ONLY = (
     "revision",
     "model_impl",
     "chat_template",
+    "default_chat_template_kwargs",
+    "override_generation_config",
     "tool_call_parser",
     "reasoning_parser",
     "quantization",
@@ -30,51 +31,84 @@ FIRST_ONLY = (
     "lora_modules",
     "speculative_model",
 )
-_NAME_FLAG, _ADAPTER_FLAG = "--served-model-name", "--lora-modules"
+_NAME_FLAG, _ADAPTER_FLAG, _KEY_FLAG = "--served-model-name", "--lora-modules", "--api-key"
+_HOST_FLAG = "--allowed-media-domains"
+_KEY_OR_MODEL = (
+    f"a word after {_KEY_FLAG} could be a key or a model. Put the models first, and give a key "
+    f"that looks like a path its own {_KEY_FLAG}."
+)
 
 
 class WithNames(Forgiving):
-    """As in vLLM, all the words after --served-model-name are names, if a model came first.
-    And one --lora-modules may be followed by several adapters."""
+    """As in vLLM, all the words after --served-model-name, --api-key or --allowed-media-domains
+    are its values, if a model came first. And one --lora-modules may take several adapters."""
 
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        args = list(_with_a_flag_for_each_adapter(args))
-        flags = [at for at, word in enumerate(args) if _respelled(word) == _NAME_FLAG]
-        more: list[str] = []
-        if flags and self._has_a_model(args[: flags[-1]]):
-            first = flags[-1] + 2
-            more = list(takewhile(lambda word: not word.startswith("-"), args[first:]))
-            args = args[:first] + args[first + len(more) :]
-        rest = super().parse_args(ctx, args)
-        if more:
-            ctx.params["served_model_name"] = (ctx.params["served_model_name"], *more)
+        return self.parse_words(ctx, args, has_a_model=False)
+
+    def parse_words(self, ctx: click.Context, args: list[str], has_a_model: bool) -> list[str]:
+        words: list[str] = []
+        last = before = None
+        most_models, is_after_a_key = int(not has_a_model), False
+        for flag, value, typed in self.split(args):
+            if flag is not None:
+                # An unset variable leaves a flag to take the next flag as its value.
+                last = flag if len(typed) == 2 and not str(value).startswith("--") else None
+                has_a_model |= flag == "--model"
+            elif last is not None and _continues(last, typed[0], has_a_model):
+                typed = [last, *typed]
+            else:
+                is_after_a_key |= before == _KEY_FLAG
+                last, has_a_model = None, True
+            words += typed
+            before = flag
+        rest = super().parse_args(ctx, words)
+        # A key that was taken for a model would be sent to the hub, and printed.
+        models = ctx.params.get("model")
+        if is_after_a_key and isinstance(models, tuple) and len(models) > most_models:
+            raise click.UsageError(_KEY_OR_MODEL)
         return rest
 
-    def _has_a_model(self, words: list[str]) -> bool:
+    def options(self) -> dict[str, click.Option]:
         options = [each for each in self.params if isinstance(each, click.Option)]
-        with_value = {flag for each in options if not each.is_flag for flag in each.opts}
-        return any(
-            not word.startswith("-") and _respelled(before) not in with_value
-            for before, word in pairwise(["", *words])
-        )
+        return {flag: each for each in options for flag in (*each.opts, *each.secondary_opts)}
+
+    def split(self, args: Sequence[str]) -> Iterator[tuple[str | None, str | None, list[str]]]:
+        """Each flag in our spelling, its value, and its words. Other words have no flag."""
+        options, words = self.options(), iter(args)
+        for word in words:
+            name, equals, value = word.partition("=")
+            if word == "--":
+                yield word, None, [word]
+                yield from ((None, each, [each]) for each in words)
+            elif not word.startswith("-"):
+                yield None, word, [word]
+            elif equals or (flag := respelled(name)) not in options or options[flag].is_flag:
+                yield respelled(name), value if equals else None, [word]
+            else:
+                following = next(words, None)
+                yield flag, following, [word] if following is None else [word, following]
 
 
-def _with_a_flag_for_each_adapter(words: Sequence[str]) -> Iterator[str]:
-    follows_adapter = False
-    for before, word in pairwise(["", *words]):
-        is_another = follows_adapter and re.match(r"[^-\s][^\s]*=|{", word) is not None
-        yield from (_ADAPTER_FLAG, word) if is_another else (word,)
-        follows_adapter = is_another or _respelled(before) == _ADAPTER_FLAG
+def _continues(flag: str, word: str, has_a_model: bool) -> bool:
+    """Whether a word that follows that flag's value is another."""
+    if flag == _ADAPTER_FLAG:
+        return re.match(r"[^\s]+=|{", word) is not None
+    if flag == _KEY_FLAG and has_a_model and (re.search(r"[/\s]", word) or os.path.exists(word)):
+        raise click.UsageError(_KEY_OR_MODEL)  # as a key, a model's name would be easy to guess
+    if flag == _HOST_FLAG and ("/" in word or os.path.exists(word)):
+        return False
+    return flag in (_NAME_FLAG, _KEY_FLAG, _HOST_FLAG) and has_a_model
 
 
-def _respelled(word: str) -> str:
+def respelled(word: str) -> str:
     return SPELLINGS.get(word := word.replace("_", "-"), word)
 
 
 @click.command(cls=WithNames, add_help_option=False)
 @click.argument("model")
 @flags_of(EngineOptions)
-def _one_model(**_: Any) -> None:
+def one_model(**_: Any) -> None:
     """Parses a model that is quoted together with flags of its own."""
 
 
@@ -82,9 +116,9 @@ def models_from(given: Sequence[str], flags: Mapping[str, Any]) -> list[tuple[st
     models = []
     for index, model in enumerate(given):
         own = {name: flags[name] for name in flags if not index or name not in FIRST_ONLY}
-        if " -" in model and not Path(model).expanduser().exists():
+        if " -" in model and not os.path.exists(os.path.expanduser(model)):
             try:
-                quoted = _one_model.make_context("MODEL", shlex.split(model)).params
+                quoted = one_model.make_context("MODEL", shlex.split(model)).params
             except ValueError as error:
                 raise click.UsageError(f"{model!r} cannot be split into words: {error}") from error
             own |= {name: value for name, value in quoted.items() if value is not None}

@@ -12,6 +12,7 @@ import click
 
 from triolet.model.errors import one_line
 from triolet.server import outlet
+from triolet.server.cli.json_log import JsonFormatter, is_on, json_line
 from triolet.server.common.errors import EngineError
 
 logger = logging.getLogger("triolet.cli")
@@ -21,9 +22,12 @@ SWITCH_INTERVAL = 0.001
 LAST_WORDS = 2.0  # seconds that an exit waits for its output to be read
 
 
-def start_logging(level: str | None = None) -> None:
+def start_logging(level: str | None = None, as_json: bool = False) -> None:
     """A command with no level to choose logs warnings, and the progress of a download."""
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s")
+    if as_json:
+        for handler in logging.root.handlers:
+            handler.setFormatter(JsonFormatter())
     logging.getLogger("triolet").setLevel((level or "warning").upper())
     logging.getLogger("triolet.download").setLevel((level or "info").upper())
 
@@ -60,8 +64,20 @@ def fail(error: BaseException) -> NoReturn:
     # A fault in the engine is worth a traceback. A wrong name or a taken port is not.
     level = logging.ERROR if isinstance(error, EngineError) else logging.DEBUG
     logger.log(level, "The command failed", exc_info=error)
-    click.echo(f"Error: {one_line(error)}", err=True)
+    say_error(one_line(error))
     leave(1)
+
+
+def say_error(message: str) -> None:
+    if is_on():
+        logger.error("%s", message)
+    else:
+        click.echo(f"Error: {message}", err=True)
+
+
+def announce(message: str, **fields: object) -> None:
+    """On standard output and at any log level, for scripts that wait for the line."""
+    click.echo(json_line("INFO", message, **fields) if is_on() else message)
 
 
 def leave(status: int) -> NoReturn:

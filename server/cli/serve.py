@@ -15,13 +15,17 @@ from triolet.model.errors import LoadError
 from triolet.model.parallel.membership import from_torchrun
 from triolet.model.runtime.worker import follow
 from triolet.server.api.options import ApiOptions
+from triolet.server.cli.config import Configurable, config_option
 from triolet.server.cli.flags import flags_of, options_from
-from triolet.server.cli.models import WithNames, models_from
+from triolet.server.cli.json_log import capture_other_output, early_output
+from triolet.server.cli.models import models_from
 from triolet.server.cli.process import (
+    announce,
     defer_collections,
     fail,
     leave,
     never_wait_for_output,
+    say_error,
     start_logging,
     tune_interpreter,
 )
@@ -35,8 +39,16 @@ logger = logging.getLogger("triolet.serve")
 LAST_CHANCE = 5.0  # seconds from a second signal to an exit that waits for nothing
 
 
-@click.command(cls=WithNames)
-@click.argument("model", nargs=-1, required=True, metavar="MODEL...")
+class _Serve(Configurable):
+    def parse_words(self, ctx: click.Context, args: list[str], has_a_model: bool) -> list[str]:
+        given = {flag: value for flag, value, _ in self.split(args)}
+        with early_output(as_json=given.get("--log-format") == "json"):
+            return super().parse_words(ctx, args, has_a_model)
+
+
+@click.command(cls=_Serve)
+@click.argument("model", nargs=-1, metavar="MODEL...")
+@config_option
 @flags_of(HostOptions, ApiOptions, EngineOptions)
 @click.option(
     "--log-level",
@@ -44,18 +56,22 @@ LAST_CHANCE = 5.0  # seconds from a second signal to an exit that waits for noth
     default="info",
     help="debug explains admissions and releases; info has a line for each request. Default: info.",
 )
-def serve(model: tuple[str, ...], log_level: str, **flags: Any) -> None:
+@click.option(
+    "--log-format",
+    type=click.Choice(["text", "json"]),
+    default="text",
+    help="json makes each line of the log one object. Default: text.",
+)
+def serve(model: tuple[str, ...], log_level: str, log_format: str, **flags: Any) -> None:
     """Serve each MODEL, a folder, a GGUF file or a name on the Hugging Face hub, over HTTP.
 
     Flags that describe one checkpoint go to the first. To give another some of its own, quote them
-    with it: "MODEL --quantization int8".
+    with it: "MODEL --quantization int8". Or list the models in a --config file.
     """
-    process = _Process(
-        models_from(model, flags),
-        options_from(HostOptions, flags),
-        options_from(ApiOptions, flags),
-    )
-    start_logging(log_level)
+    with early_output(as_json := log_format == "json"):
+        models = models_from(model, flags)
+    process = _Process(models, options_from(HostOptions, flags), options_from(ApiOptions, flags))
+    start_logging(log_level, as_json)
     defer_collections()
     _raise_descriptor_limit()
     first, options = process.models[0]
@@ -66,6 +82,8 @@ def serve(model: tuple[str, ...], log_level: str, **flags: Any) -> None:
     if member is not None and member.rank > 0:
         follow(first, options, member)
     never_wait_for_output()  # not for a follower, whose exit would not wait for its last lines
+    if as_json:
+        capture_other_output()
     trio.run(process.run)
 
 
@@ -100,9 +118,8 @@ class _Process:
                     address = await nursery.start(
                         serve_on, listener, engines, self.hosting, self.api, self._draining.wait
                     )
-                    # On standard output and at any log level: scripts wait for this line.
                     names = ", ".join(engine.model_name for engine in engines)
-                    click.echo(f"Serving {names} on {address.url}")
+                    announce(f"Serving {names} on {address.url}", url=address.url)
 
     async def _obey(self, signals: AsyncIterator[int]) -> None:
         await anext(signals)
@@ -116,7 +133,7 @@ class _Process:
         self._work.cancel()
         await trio.sleep(LAST_CHANCE)
         if self._loaded:
-            click.echo("Error: The engine did not stop, and was abandoned.", err=True)
+            say_error("The engine did not stop, and was abandoned.")
         leave(int(self._loaded))
 
 
