@@ -13,6 +13,7 @@ from triolet.server.api.models import Models
 from triolet.server.api.routes import ENDPOINTS
 from triolet.server.api.transcripts import Transcripts
 from triolet.server.batch.lines import MAX_LINE, Line
+from triolet.server.batch.lineup import Lineup
 from triolet.server.common.errors import EngineError, invalid
 from triolet.server.engine.generation import Generation
 
@@ -20,13 +21,17 @@ ROUTES = {path: kind for path, kind in ENDPOINTS.items() if issubclass(kind, Mod
 
 
 async def answer_all(
-    models: Models, lines: Iterable[Line], record: Callable[[Line, JsonObject], None]
+    models: Models,
+    lines: Iterable[Line],
+    record: Callable[[Line, JsonObject, str | None], None],
+    lineup: Lineup | None = None,
 ) -> None:
+    """`record` gets each line, its record's fields, and for a reply the mark of its model."""
     pending = iter(lines)
 
     async def work() -> None:
         for line in pending:
-            record(line, await _answer(models, line))
+            record(line, *await _answer(models, line, lineup))
 
     async with trio.open_nursery() as nursery:
         # Twice the slots, so that a prepared request is waiting whenever one frees.
@@ -34,13 +39,13 @@ async def answer_all(
             nursery.start_soon(work)
 
 
-async def _answer(models: Models, line: Line) -> JsonObject:
+async def _answer(
+    models: Models, line: Line, lineup: Lineup | None
+) -> tuple[JsonObject, str | None]:
     custom_id = route = None
     try:
         entry = await models.cores[0].off_loop(partial(_parse, line))
-        if not isinstance(entry.get("custom_id"), str | int):
-            raise invalid("custom_id", "is required, as a string")
-        custom_id = entry["custom_id"]
+        custom_id = _custom_id(entry)
         route = _route_of(models, entry)
         body = await _reply(route, entry["body"])
     except EngineError:
@@ -52,14 +57,22 @@ async def _answer(models: Models, line: Line) -> JsonObject:
         if route is not None:
             route.respell(failure)
             response = _response(route, failure.status, route.error_body(failure))
-        details = {"code": failure.code or "invalid_request", "param": failure.param}
-        details["message"] = f"Line {line.number}: {failure.message}"
-        return {
-            "custom_id": custom_id,
-            "response": response,
-            "error": details | {"line": line.number},
-        }
-    return {"custom_id": custom_id, "response": _response(route, 200, body), "error": None}
+        details: JsonObject = {"code": failure.code or "invalid_request", "param": failure.param}
+        item = f", request {line.number}" * (line.number != line.start)
+        details |= {"message": f"Line {line.start}{item}: {failure.message}", "line": line.start}
+        return {"custom_id": custom_id, "response": response, "error": details}, None
+    index = [route.core.name in core.variants for core in models.cores].index(True)
+    mark = lineup.mark(entry["body"].get("model"), index) if lineup else None
+    return {"custom_id": custom_id, "response": _response(route, 200, body), "error": None}, mark
+
+
+def _custom_id(entry: JsonObject) -> str | int:
+    given = entry.get("custom_id")
+    if isinstance(given, float) and given.is_integer() and abs(given) < 2**53:
+        return int(given)  # as a data frame writes it; a larger one has lost digits
+    if not isinstance(given, str | int):
+        raise invalid("custom_id", "is required, as a string")
+    return given
 
 
 def _response(route: ModelRoute, status: int, body: JsonObject) -> JsonObject:
@@ -76,9 +89,9 @@ def _parse(line: Line) -> JsonObject:
 
 
 def _route_of(models: Models, entry: JsonObject) -> ModelRoute:
-    if str(entry.get("method") or "POST").upper() != "POST":
+    if str(entry.get("method") or "POST").strip().upper() != "POST":
         raise invalid("method", "must be POST")
-    if not isinstance(url := entry.get("url"), str) or url not in ROUTES:
+    if (url := str(entry.get("url")).strip()) not in ROUTES:
         raise invalid("url", f"must be one of {', '.join(ROUTES)}")
     if not isinstance(entry.get("body"), dict):
         raise invalid("body", "must be an object")

@@ -43,12 +43,25 @@ def _is_plain(annotation: Any) -> bool:
     return all(kind in _NAMES for kind in _kinds(annotation))
 
 
+def _with_integers(value: Any) -> Any:
+    """For token ids that were written as 9.0, in a list or a list of lists."""
+    if type(value) is float and value.is_integer() and abs(value) <= INT64_MAX:
+        return int(value)
+    if type(value) is list and any(type(item) in (float, list) for item in value):
+        check_cancelled()
+        return [_with_integers(item) for item in value]
+    return value
+
+
 def _plain_hook(annotation: Any) -> Callable[[Any, Any], Any]:
     """Checks a value's own type, where cattrs would coerce it. Its contents are the reader's."""
     kinds = _kinds(annotation)
     wanted = f"must be {' or '.join(_NAMES[kind] for kind in kinds)}"
+    may_hold_ids = any(option in (list[int], list[Any]) for option in alternatives(annotation))
 
     def structure(value: Any, _: Any) -> Any:
+        if type(value) is list and may_hold_ids:
+            return _with_integers(value)
         if type(value) is float and value.is_integer() and int in kinds:
             value = int(value)  # JSON has one kind of number
         if type(value) is int:
