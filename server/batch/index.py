@@ -9,7 +9,7 @@ from itertools import starmap
 
 import attrs
 
-from triolet.server.batch.lines import MAX_LINE, Line
+from triolet.server.batch.lines import Line
 
 _NEIGHBOURS = 16  # records with one custom_id that are tried, on each side, for a line that moved
 
@@ -51,7 +51,7 @@ class Index:
         if entry := self._first_for(line, "number = ?", line.number):
             return entry
         try:
-            key = _key(json.loads(line.text[:MAX_LINE])["custom_id"])
+            key = _key(json.loads(line.json_text)["custom_id"])
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
         for side in (">= ? ORDER BY number", "< ? ORDER BY number DESC"):

@@ -20,7 +20,6 @@ from triolet.server.batch.lines import BatchError, Line
 
 _OPENING = b'{"id":"batch_req_'
 _ID = re.compile(r"batch_req_(\d{1,10})_([0-9a-f]{16})(?:_([0-9a-f]{8}))?")
-_MAX_AUTHORS = 4096
 
 
 class Ledger:
@@ -36,7 +35,7 @@ class Ledger:
         self.authors: set[tuple[str | None, str | None]] = set()
         self._path = path
         self._resources = resources
-        self._file = resources.enter_context(path.open("a+b"))
+        self._file: BinaryIO = resources.enter_context(path.open("a+b"))
         self._lock(self._file, path)
         self._index = resources.enter_context(closing(Index()))
         self._any_moved = False
@@ -90,7 +89,7 @@ class Ledger:
             ):
                 cause = f"line {records} of {self._path} is a second record for one request"
                 raise BatchError(f"{cause}; delete it, or name another output")
-            if is_reply and len(self.authors) < _MAX_AUTHORS:
+            if is_reply:
                 self.authors.add((found[3], _model_in(record)))
             replies += is_reply
             self._whole += len(raw)

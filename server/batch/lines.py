@@ -14,9 +14,10 @@ import attrs
 MAX_LINE = 2**25  # characters
 PIECE = 2**16
 
+# What may stand between requests: commas, comments, and a fence that was copied with them.
+_GAP = re.compile(r"(?:[\s,\ufeff]|(?://|#).*\n|```[a-z]*)*+")
 # An array of objects, or an object whose first key is on a later line, as jq prints it.
-_NOT_LINES = re.compile(r'\ufeff*\s*(\[\s*(\{|\]\s*\Z)|\{[ \t]*\n\s*")')
-_GAP = re.compile(r"[\s,\ufeff]*")
+_NOT_LINES = re.compile(_GAP.pattern + r'(\[\s*(\{|\]\s*\Z)|\{[ \t]*\n\s*")')
 
 # A lone surrogate, which fails the line that holds it and no other.
 codecs.register_error("triolet-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
@@ -33,6 +34,10 @@ class Line:
     number: int
     text: str
     start: int = attrs.Factory(lambda self: self.number, takes_self=True)
+
+    @property
+    def json_text(self) -> str:
+        return self.text.removesuffix(",")  # of a line that was cut from an array
 
     @property
     def digest(self) -> int:

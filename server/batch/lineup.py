@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from triolet.server.batch.lines import MAX_LINE, BatchError, Line
+from triolet.server.batch.lines import BatchError, Line
 from triolet.server.engine.options import EngineOptions
 
 _MAX_SHOWN = 5
@@ -46,7 +46,7 @@ class Lineup:
         """Pass the lines on, and note for `check_names` which models they ask for."""
         for line in lines:
             with suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-                name = json.loads(line.text[:MAX_LINE])["body"].get("model")
+                name = json.loads(line.json_text)["body"].get("model")
                 self._requests += 1
                 if name and isinstance(name, str) and name not in self._named:
                     self._strays += 1

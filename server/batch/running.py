@@ -83,7 +83,7 @@ def _parse(line: Line) -> JsonObject:
     if len(line.text) > MAX_LINE:
         raise ApiError(413, f"It is longer than {MAX_LINE} characters.", code="body_too_large")
     try:
-        return parse_body(line.text.encode())
+        return parse_body(line.json_text.encode())
     except UnicodeEncodeError:
         raise ApiError(400, "It is not valid UTF-8 or UTF-16.", code="invalid_json") from None
 

@@ -119,9 +119,9 @@ async def _run(
             retry_errors=resuming.retry_errors,
             redo_changed=resuming.redo_changed,
         )
+        _warn(lineup.check_names())
         if not resuming.allow_mixed_models:
             _warn(lineup.check_authors(ledger.authors, output_file))
-        _warn(lineup.check_names())
         with trio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(stop_on_signal)

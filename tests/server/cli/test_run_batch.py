@@ -134,7 +134,7 @@ async def test_spaces_and_whole_floats_are_harmless(tmp_path):
     clean = json.loads(entry(7, prompt=[[9, 8]], stop_token_ids=[5], seed=1))
     loose = json.loads(json.dumps(clean), parse_int=float)
     loose |= {"custom_id": 8.0, "method": " post ", "url": " /v1/completions "}
-    lines = json.dumps(clean), json.dumps(loose), entry("half", prompt=[9.5]), entry(1.5)
+    lines = json.dumps(clean), json.dumps(loose) + ",", entry("half", prompt=[9.5]), entry(1.5)
     (tmp_path / "in").write_text("\n".join(lines))
     records = await run(tmp_path / "in", tmp_path / "out")
     good = {
@@ -157,8 +157,9 @@ ITEMS = [{"custom_id": str(n), "text": 'é"]},\n' * n * 9, "n": [-1.5e-7, True]}
         "[\n" + "".join(f"{json.dumps(item)},\n" for item in ITEMS) + "]",
         json.dumps(ITEMS[:9]) + "\n" + json.dumps(ITEMS[9:]),
         "\n".join(json.dumps(item, indent=2) for item in ITEMS),
+        f"// x\n```json\n{json.dumps(ITEMS, indent=2)}\n```",
     ],
-    ids=["compact", "indented", "windows", "last comma", "two arrays", "jq"],
+    ids=["compact", "indented", "windows", "last comma", "two arrays", "jq", "fenced"],
 )
 def test_an_array_reads_like_its_lines(text, piece, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "PIECE", piece)
