@@ -1,5 +1,6 @@
 // Copies text, also over plain HTTP, where browsers have no navigator.clipboard.
 
+import { $ } from "./dom.js";
 import { notify } from "./notices.js";
 
 function copyByCommand(text) {
@@ -17,9 +18,9 @@ export async function copy(text, button) {
   try {
     await navigator.clipboard.writeText(text);
   } catch {
-    if (!copyByCommand(text)) return notify("copy", "The browser refused to copy. Select the text instead.");
+    if (!copyByCommand(text)) return notify("clipboard", "The browser refused to copy. Select the text instead.");
   }
-  document.getElementById("spoken").textContent = "Copied.";
+  $("spoken").textContent = "Copied.";
   button.classList.add("done");
   setTimeout(() => button.classList.remove("done"), 1500);
 }

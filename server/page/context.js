@@ -28,8 +28,8 @@ export async function fit(request, system, turns, context, signal) {
     try {
       return (await (await call("tokenize", body, signal)).json()).count <= limit;
     } catch (error) {
-      if (error.status === 413 || error.code === "context_length_exceeded") return false;
-      throw error;
+      // Any other failure is for the request itself to meet, and to report.
+      return error.status !== 413 && error.code !== "context_length_exceeded";
     }
   }
 

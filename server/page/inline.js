@@ -8,6 +8,8 @@ const TARGET = /\(((?:[^\s()]|\([^\s()]*\))*)(?: "[^"\n]{0,200}")?\)/y;
 const UNFINISHED_TARGET = /\([^\s()]*$/y;
 const PUNCTUATION = /[!-/:-@[-`{-~]/, WORD = /[\p{L}\p{N}]/u;
 const MAX_OPEN_MARKS = 16;
+// Later marks stay text: a browser's time to lay out one paragraph grows with their square.
+const MAX_MARKS = 1000;
 
 /** A link if the address is one of the web or of mail, and otherwise only its text. */
 function link(address, children) {
@@ -69,9 +71,10 @@ export function inline(text, growing = false) {
     while (run && closes) {
       const depth = open.findLastIndex((mark) => mark.kind === kind);
       if (depth < 0) break;
-      const waiting = nodes[open[depth].index].length, used = Math.min(2, run.length, waiting);
+      const waiting = nodes[open[depth].index].length;
       if (opens && waiting + run.length === 3) break;
-      const children = end(depth, used);
+      if (growing && at === text.length && waiting > run.length) run = kind.repeat(waiting);
+      const used = Math.min(2, run.length, waiting), children = end(depth, used);
       nodes.push(tree(kind === "~" ? "del" : used === 2 ? "strong" : "em", {}, children));
       run = run.slice(used);
     }
@@ -103,9 +106,9 @@ export function inline(text, growing = false) {
     at += target[0].length;
   }
 
-  while (at < text.length) {
+  for (let marks = 0; at < text.length; marks++) {
     TOKEN.lastIndex = at;
-    const found = TOKEN.exec(text);
+    const found = marks < MAX_MARKS ? TOKEN.exec(text) : null;
     nodes.push(text.slice(at, found?.index));
     if (!found) break;
     const token = found[0][0] === "h" ? bareAddress(found[0]) : found[0];

@@ -79,6 +79,7 @@ function answer(question, beginning) {
     savedAt = Infinity;
     store.save(target).then(() => savedAt = performance.now());
   }).then(() => {
+    if (reply.end === "error") stopper.abort(); // the server may still be generating
     store.save(target);
     stoppers.delete(target);
     draw();

@@ -6,6 +6,8 @@ import { highlight } from "./highlight.js";
 import { inline } from "./inline.js";
 
 const MAX_DEPTH = 12, MAX_COLUMNS = 64;
+// What would take more elements stays text, since laying them out would freeze the tab.
+const MAX_ELEMENTS = 10_000;
 const FENCE = /^( *)(`{3,}(?!`)(?=[^`]*$)|~{3,}) *(\S*)/;
 const HEADING = /^ {0,3}(#{1,6})(?: |$)/;
 const QUOTE = /^ {0,3}> ?/;
@@ -14,6 +16,7 @@ const ITEM = /^( *)(?:[-*+]|(\d{1,9})[.)])(?: {1,4}(?! )| |$)/;
 const indentOf = (line) => line.search(/[^ ]|$/);
 const dedent = (line, width) => line.slice(Math.min(width, indentOf(line)));
 const isBlank = (line) => !line.trim();
+const sizeOf = ({ children }) => children?.reduce((size, child) => size + sizeOf(child), 1) ?? 0;
 const isRule = (line) => /^(-{3,}|\*{3,}|_{3,})$/.test(line.replaceAll(" ", ""));
 const interrupts = (line) => [FENCE, HEADING, QUOTE, ITEM].some((start) => start.test(line)) || isRule(line);
 
@@ -28,10 +31,12 @@ function blocks(lines, depth, growing) {
     nested: (inner) => blocks(inner, depth + 1, growing && source.at >= lines.length),
   };
   const trees = [];
-  while (source.at < lines.length) {
-    const line = lines[source.at];
-    if (isBlank(line)) source.at++;
-    else trees.push(readerOf(source, line, trees.at(-1))(source));
+  let size = 0;
+  for (takeWhile(source, isBlank); source.at < lines.length; takeWhile(source, isBlank)) {
+    const start = source.at, block = readerOf(source, lines[start], trees.at(-1))(source);
+    if (!depth) size += sizeOf(block);
+    if (size > MAX_ELEMENTS) return [...trees, tree("p", {}, [lines.slice(start).join("\n")])];
+    trees.push(block);
   }
   return trees;
 }

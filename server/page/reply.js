@@ -32,9 +32,14 @@ export async function generate(chat, signal, onProgress) {
     }
     reply.end = end;
   } catch (error) {
-    const advice = error.code === "context_length_exceeded" ? " Shorten this message or the system prompt." : "";
-    Object.assign(reply, signal.aborted ? { end: "stopped" } : { end: "error", error: error.message + advice });
+    Object.assign(reply, signal.aborted ? { end: "stopped" } : { end: "error", error: explain(error) });
   }
+}
+
+function explain({ code, message }) {
+  if (code === "context_length_exceeded") return `${message} Shorten this message or the system prompt.`;
+  if (message.includes("only text parts")) return "This model reads no images. Edit the message to remove them, or choose another model.";
+  return message;
 }
 
 /** The speed is timed from the first token, so that the queue and the prompt do not count. */

@@ -71,7 +71,7 @@ export function startSidebar(change) {
     },
     remove({ id }) {
       notify("deleted", `Deleted “${nameOf(summaries.get(id))}”.`, { alarm: false, offer: ["Undo", () => restore({ id })] });
-      change(id, { deleted: Date.now() });
+      change(id, { deleted: Date.now() }).then(() => $("list").querySelector("summary")?.focus());
     },
     async erase({ ids }) {
       if (!confirm("Erase the deleted conversations? This cannot be undone.")) return;

@@ -6,6 +6,7 @@ import { copy } from "./clipboard.js";
 import { isSendKey } from "./composer.js";
 import { $, button, onAction, render, tree } from "./dom.js";
 import { markdown } from "./markdown.js";
+import { chosenModel } from "./models.js";
 
 const scroller = $("scroller"), parsed = { content: new WeakMap(), reasoning: new WeakMap() };
 let chat, isBusy, editing = null, isFollowing = true, lastTop = 0;
@@ -55,7 +56,7 @@ function figuresOf({ model, figures: { completionTokens, tokensPerSecond, firstT
     tokensPerSecond && `${tokensPerSecond.toFixed(1)} tokens/s`,
     firstTokenSeconds && `first in ${firstTokenSeconds.toFixed(2)} s`,
     promptTokens && `prompt ${promptTokens.toLocaleString()}, ${(cachedTokens ?? 0).toLocaleString()} cached`,
-    completionTokens && model.split("/").at(-1),
+    completionTokens && model !== chosenModel(chat.settings.model)?.id && model,
   ];
   return tree("span", { class: "figures" }, parts.filter(Boolean).map((part) => tree("span", {}, [`${part} `])));
 }
