@@ -5,6 +5,8 @@ import { isAnswered, turnsOf } from "./chat.js";
 import { fit } from "./context.js";
 import { chosenModel, refreshModels } from "./models.js";
 
+const BURST_MS = 50;
+
 /** Fills the reply at the conversation's leaf. It never throws: the reply says how it ended. */
 export async function generate(chat, signal, onProgress) {
   const reply = chat.messages[chat.leaf];
@@ -56,6 +58,8 @@ function meter(figures) {
       completionTokens: tokens,
       firstTokenSeconds: (first.at - start) / 1000,
     });
-    if (now > first.at) figures.tokensPerSecond = 1000 * (tokens - first.tokens) / (now - first.at);
+    // Tokens that arrive together, as through a proxy that buffers, are timed from the request.
+    const from = now - first.at < BURST_MS ? { at: start, tokens: 0 } : first;
+    if (now > from.at) figures.tokensPerSecond = 1000 * (tokens - from.tokens) / (now - from.at);
   };
 }

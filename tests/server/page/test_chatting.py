@@ -22,6 +22,15 @@ GIVE_FILE = """(box, [type, data]) => {
   const Kind = type === "paste" ? ClipboardEvent : DragEvent;
   box.dispatchEvent(new Kind(type, {clipboardData: files, dataTransfer: files, bubbles: true}));
 }"""
+ANSWER_TAKES_A_SECOND = """() => {
+  const real = fetch;
+  let now = 0;
+  performance.now = () => now += 0.001;
+  window.fetch = (path, options) => {
+    if (path.endsWith("completions")) now += 1000;
+    return real(path, options);
+  };
+}"""
 
 
 def test_a_phone_unlocks_after_a_wrong_key_and_no_key_is_kept(visit):
@@ -222,6 +231,19 @@ def test_images_and_text_files_are_pasted_dropped_and_attached(visit, hello):
     with tab.answered():
         tab.button("Send again").click()
     expect(tab.replies).to_have_text(["Hello."])
+
+
+def test_the_chooser_lists_what_can_chat_and_a_burst_has_no_absurd_speed(visit, hello):
+    def add_models(route):
+        (card,) = route.fetch().json()["data"]
+        others = [{"id": "embedder", "tasks": ["embed"]}, {}, {"id": "tuned", "parent": "fake"}]
+        route.fulfill(json={"data": [card | other for other in others]})
+
+    tab = visit(hello, before=lambda page: page.route("**/v1/models", add_models))
+    expect(tab.page.locator("#model option")).to_have_text(["fake", "tuned (adapter of fake)"])
+    tab.page.evaluate(ANSWER_TAKES_A_SECOND)
+    tab.ask("Hi")
+    expect(tab.page.locator(".figures")).to_contain_text("7 tokens 7.0 tokens/s first in 1.00 s")
 
 
 def test_the_page_works_under_a_proxys_prefix_and_its_files_are_guarded(visit, hello):
