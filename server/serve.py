@@ -2,7 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import AbstractContextManager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import attrs
 import trio
@@ -11,6 +11,7 @@ from quart_trio import QuartTrio
 from triolet.server.api.app import App, EngineOrOpening
 from triolet.server.api.options import ApiOptions
 from triolet.server.engine.engine import Engine
+from triolet.server.engine.keywords import engine_and
 from triolet.server.transport.host import host
 from triolet.server.transport.listener import Address, Listener, bind
 from triolet.server.transport.options import HostOptions
@@ -19,7 +20,18 @@ FAREWELL = 2.0  # seconds in which the last clients may read their error events
 
 Trigger = Callable[[], Awaitable[object]]
 
+if TYPE_CHECKING:  # at run time, two classes with slots cannot be joined
 
+    @attrs.frozen(kw_only=True)
+    class _ServeKeywords(HostOptions, ApiOptions):
+        shutdown_trigger: Trigger = trio.sleep_forever
+        task_status: trio.TaskStatus[Address] = trio.TASK_STATUS_IGNORED
+
+else:
+    _ServeKeywords = object
+
+
+@engine_and(ApiOptions)
 def create_app(engine: EngineOrOpening | Sequence[EngineOrOpening], **options: Any) -> QuartTrio:
     """The HTTP API as a Quart application, to host or to add routes to.
 
@@ -32,6 +44,7 @@ def create_app(engine: EngineOrOpening | Sequence[EngineOrOpening], **options: A
     return App(engine, ApiOptions(**options))
 
 
+@engine_and(_ServeKeywords)
 async def serve(
     engine: Engine | Sequence[Engine],
     *,

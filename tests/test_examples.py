@@ -4,9 +4,11 @@ import pytest
 
 import triolet
 from examples import embedding, fan_out, http2_cancel, own_app, race, retrieval
+from examples import script as plain_script
 from tests.support.checkpoints import REAL_MODEL
 from tests.support.encoders import EMBEDDER, RERANKER
 from tests.support.fake import FakeRunner, assert_idle, babble, open_fake_engine, script
+from tests.support.fronts import FakeModel
 from tests.support.hosts import hosted
 from tests.support.processes import TRIOLET, open_child
 from tests.support.server import Server, open_fake_server, say
@@ -17,6 +19,12 @@ from tests.support.tokenizer import EOS
 async def test_an_example_runs_and_holds_nothing(example, tiny_model, capsys):
     await example.main(tiny_model)
     assert capsys.readouterr().out.endswith("KV blocks held: 0\n")
+
+
+def test_a_plain_script(monkeypatch, capsys):
+    FakeModel(monkeypatch).runner.model = script('{"mood":"happy"}')
+    plain_script.main()
+    assert capsys.readouterr().out.splitlines() == [f"happy: {r}" for r in plain_script.REVIEWS]
 
 
 async def test_the_deadline_keeps_the_quick_answers():

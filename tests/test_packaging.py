@@ -10,6 +10,8 @@ import venv
 
 import pytest
 import yaml
+from mypy.modulefinder import FindModuleCache, compute_search_paths
+from mypy.options import Options
 
 import triolet
 from tests.support.completions import complete, status_of
@@ -53,6 +55,8 @@ def install(kind, folder):
         for words in (["init", "-q"], ["add", "."], ["commit", "-qm", "All"]):
             subprocess.run([*git, *words], check=True)
         wanted = f"git+{source.as_uri()}"
+    elif kind == "editable":
+        wanted = f"--editable={source}"
     else:  # the wheel is built from the sdist, so this tries both
         subprocess.run([sys.executable, "-m", "build", "--no-isolation", source], check=True)
         (wanted,) = source.glob("dist/*.whl")
@@ -61,8 +65,25 @@ def install(kind, folder):
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     flags = "-q", "--no-deps", "--no-build-isolation", "--no-index", "--ignore-installed"
     subprocess.run([folder / "env/bin/python", "-m", "pip", "install", *flags, wanted], check=True)
-    shutil.rmtree(source)
+    if kind != "editable":
+        shutil.rmtree(source)
     return folder / "env/bin/triolet"
+
+
+def test_mypy_finds_an_editable_install_which_shadows_nothing(tmp_path, monkeypatch):
+    python = install("editable", tmp_path).with_name("python")
+    next(tmp_path.glob("env/lib/*/site-packages/borrowed.pth")).unlink()
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    (options := Options()).python_executable = str(python)
+    finder = FindModuleCache(compute_search_paths([], options, ""), None, options)
+    for module in ("triolet.blocking", "triolet.server.serve", "triolet.kernels.interface"):
+        assert str(finder.find_module(module)).startswith(str(tmp_path / "source")), module
+    program = "import triolet; from importlib.util import find_spec; "
+    program += f"print(triolet.__version__, *map(find_spec, {FOLDERS}))"
+    said = subprocess.check_output([python, "-c", program], text=True)
+    version = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["version"]
+    assert said.split() == [version, *["None"] * len(FOLDERS)]
 
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])

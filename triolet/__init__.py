@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from triolet import aio as aio
+    from triolet import blocking as blocking
     from triolet.model.errors import LoadError
     from triolet.scheduler.batch import Statistics
     from triolet.server.common.errors import (
@@ -13,13 +15,15 @@ if TYPE_CHECKING:
         RequestError,
     )
     from triolet.server.common.logprobs import Logprob
-    from triolet.server.common.output import Chunk, Reply, ToolCall, Usage
+    from triolet.server.common.output import Chunk, PartialReply, Reply, ToolCall, Usage
     from triolet.server.common.sampling import Sampling
     from triolet.server.engine.engine import Engine, open_engine
     from triolet.server.engine.generation import Generation
     from triolet.server.engine.pooling import Ranked
     from triolet.server.serve import create_app, serve
     from triolet.server.text.chat import Chat
+
+    __version__: str
 
 # Each is imported on first use. So embedding the engine imports neither Quart nor Hypercorn, and
 # the processes that compile grammars start quickly, with no threads.
@@ -32,10 +36,11 @@ _MODULES = {
     "server.engine.generation": ["Generation"],
     "server.engine.pooling": ["Ranked"],
     "server.common.logprobs": ["Logprob"],
-    "server.common.output": ["Chunk", "Reply", "ToolCall", "Usage"],
+    "server.common.output": ["Chunk", "PartialReply", "Reply", "ToolCall", "Usage"],
     "server.common.sampling": ["Sampling"],
     "server.serve": ["create_app", "serve"],
 }
+_FRONTS = "aio", "blocking"
 
 __all__ = [
     "Chat",
@@ -47,6 +52,7 @@ __all__ = [
     "LoadError",
     "Logprob",
     "OverloadedError",
+    "PartialReply",
     "Ranked",
     "Reply",
     "RequestError",
@@ -60,12 +66,20 @@ __all__ = [
 ]
 
 
-def __getattr__(name: str) -> Any:
+def _find(name: str) -> Any:
+    if name in _FRONTS:
+        return import_module(f"triolet.{name}")
+    if name == "__version__":
+        return import_module("triolet.version").installed_version()
     for module, names in _MODULES.items():
         if name in names:
             return globals().setdefault(name, getattr(import_module(f"triolet.{module}"), name))
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 
+if not TYPE_CHECKING:  # or a type checker would accept any name
+    __getattr__ = _find
+
+
 def __dir__() -> list[str]:
-    return sorted({*globals(), *__all__})
+    return sorted({*globals(), *__all__, *_FRONTS, "__version__"})

@@ -1,6 +1,7 @@
 """What a generation gives its caller."""
 
 from collections.abc import Sequence
+from itertools import chain
 from typing import Any, Literal
 
 import attrs
@@ -52,14 +53,49 @@ class Reply(Chunk):
     @property
     def message(self) -> dict[str, Any]:
         """The reply as a chat message, to add to the conversation."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.text}
-        if self.reasoning:
-            message["reasoning"] = self.reasoning
-        for call in self.tool_calls:
-            function = {"name": call.name, "arguments": call.arguments}
-            entry = {"id": call.id, "type": "function", "function": function}
-            message.setdefault("tool_calls", []).append(entry)
-        return message
+        return _message_of(self)
+
+
+@attrs.frozen(kw_only=True)
+class PartialReply(Chunk):
+    """The chunks that have been read so far, joined. Its last tool call may be cut short."""
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """What has been said as a chat message, to add to the conversation."""
+        return _message_of(self)
+
+
+class ReadChunks:
+    """Keeps what a reader has been given, and joins it when asked."""
+
+    def __init__(self, prompt_tokens: int) -> None:
+        self._chunks: list[Chunk] = []
+        nothing = PartialReply(text="", token_ids=(), usage=Usage(prompt_tokens, 0, 0))
+        self._joined = 0, nothing  # of so many chunks
+
+    def add(self, chunk: Chunk) -> Chunk:
+        self._chunks.append(chunk)
+        return chunk
+
+    def joined(self) -> PartialReply:
+        count, reply = self._joined
+        if new := self._chunks[count:]:
+            whole = join([reply, *new] if count else new)
+            reply = PartialReply(**attrs.asdict(whole, recurse=False))
+            self._joined = count + len(new), reply
+        return reply
+
+
+def _message_of(reply: Chunk) -> dict[str, Any]:
+    message: dict[str, Any] = {"role": "assistant", "content": reply.text}
+    if reply.reasoning:
+        message["reasoning"] = reply.reasoning
+    for call in reply.tool_calls:
+        function = {"name": call.name, "arguments": call.arguments}
+        entry = {"id": call.id, "type": "function", "function": function}
+        message.setdefault("tool_calls", []).append(entry)
+    return message
 
 
 def fold(chunks: Sequence[Chunk]) -> Reply:
@@ -77,7 +113,7 @@ def join(chunks: Sequence[Chunk]) -> Chunk:
             calls.setdefault(piece.index, []).append(piece)
     return Chunk(
         text="".join(chunk.text for chunk in chunks),
-        token_ids=tuple(token for chunk in chunks for token in chunk.token_ids),
+        token_ids=tuple(chain.from_iterable(chunk.token_ids for chunk in chunks)),
         usage=last.usage,
         reasoning="".join(chunk.reasoning for chunk in chunks),
         tool_calls=tuple(

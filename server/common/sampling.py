@@ -2,6 +2,7 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import islice
 from types import MappingProxyType
 from typing import Any
@@ -19,6 +20,7 @@ from triolet.server.common.json_limits import (
     TooLarge,
     write_json,
 )
+from triolet.server.common.schema_classes import SchemaClass, as_schema, is_schema_class
 
 MAX_STOP_STRINGS = 64
 MAX_STOP_LENGTH = 1024
@@ -163,12 +165,16 @@ def _check_grammar_size(characters: int) -> None:
         raise _too_large(f"it has more than {MAX_GRAMMAR_CHARACTERS} characters")
 
 
-def _structured_outputs(value: Mapping[str, Any] | None) -> Mapping[str, Any] | None:
+def _structured_outputs(
+    value: Mapping[str, Any] | type[SchemaClass] | None,
+) -> Mapping[str, Any] | None:
     """One kind, whose value nobody can change afterwards: a schema becomes its JSON."""
     name = "structured_outputs"
     if value is None:
         return None
     given = dict(value) if isinstance(value, Mapping) else {}
+    if is_schema_class(schema := given.get("json", value)):
+        given["json"] = as_schema(schema)
     if not isinstance(strict := given.pop("strict", None), bool | None):
         raise _refusal(name, "given true or false as strict", strict)
     match [(kind, spec) for kind, spec in given.items() if spec is not None and spec is not False]:
@@ -219,6 +225,7 @@ class Sampling:
     prompt_logprobs: int | None = _integer(None, 0, MAX_LOGPROBS)
     # {"json": schema}, {"json_object": True}, {"regex": ...}, {"choice": [...]} or {"grammar": ...}
     # With "strict": True, a schema is refused if any of its keywords cannot be enforced.
+    # A pydantic class stands for its schema, alone or as the value of "json".
     structured_outputs: Mapping[str, Any] | None = attrs.field(
         default=None, converter=_structured_outputs, hash=False
     )
@@ -233,3 +240,11 @@ class Sampling:
     def __attrs_post_init__(self) -> None:
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise _refusal("min_tokens", f"at most max_tokens ({self.max_tokens})", self.min_tokens)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # By its keywords: a read-only mapping cannot be pickled, and later versions may add fields.
+        keywords: dict[str, Any] = {
+            name: dict(value) if isinstance(value, MappingProxyType) else value
+            for name, value in attrs.asdict(self, recurse=False).items()
+        }
+        return partial(type(self), **keywords), ()

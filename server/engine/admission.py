@@ -9,6 +9,7 @@ import trio
 
 from triolet.model.runtime.interface import Vectors
 from triolet.server.common.errors import GenerationError
+from triolet.server.common.output import ReadChunks
 from triolet.server.engine.bridge import Bridge
 from triolet.server.engine.generation import Generation
 from triolet.server.engine.lease import Lease
@@ -76,8 +77,8 @@ class Admission:
             if self._masks is not None:
                 await self._masks.done.wait()
 
-    def generation(self, index: int) -> Generation:
-        """Ask once for each sequence."""
+    def generation(self, index: int, *, remember: bool = False) -> Generation:
+        """Ask once for each sequence. Only one that is to `remember` has a reply so far."""
         request = self._request
         builder = ChunkBuilder(
             request.jobs[index],
@@ -86,7 +87,8 @@ class Admission:
             self._vocabulary,
             self._packed,
         )
-        return Generation(self._bridge, self.leases[index], builder)
+        read = ReadChunks(len(request.jobs[index].prompt)) if remember else None
+        return Generation(self._bridge, self.leases[index], builder, read)
 
     async def vectors(self, note: Callable[[int, int], None] | None = None) -> list[Vectors]:
         """Of a pooled request. `note` is told each text's index and cached tokens as it ends."""
@@ -132,7 +134,7 @@ class GenerationBlock:
         self._entered = True
         self._admission = await self._prepare()
         await self._admission.__aenter__()
-        return self._admission.generation(0)
+        return self._admission.generation(0, remember=True)
 
     @trio.lowlevel.enable_ki_protection
     async def __aexit__(self, *_: object) -> None:

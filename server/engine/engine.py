@@ -3,10 +3,10 @@
 import logging
 import os
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterable, Sequence
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, overload
 
 import attrs
 import numpy as np
@@ -18,20 +18,29 @@ from triolet.scheduler.batch import Statistics
 from triolet.server.common.errors import RequestError, invalid
 from triolet.server.common.output import Reply, fold
 from triolet.server.common.sampling import Sampling, is_integer
+from triolet.server.engine import arguments
 from triolet.server.engine.admission import Admission, GenerationBlock
 from triolet.server.engine.core import EngineCore, open_core
 from triolet.server.engine.generation import Generation
+from triolet.server.engine.keywords import model_and
+from triolet.server.engine.many import Many, Window
 from triolet.server.engine.opening import ModelFiles, read_model
 from triolet.server.engine.options import EngineOptions
 from triolet.server.engine.pooling import PoolingInputs, Ranked, rank
+from triolet.server.engine.progress import Progress, reporting
 from triolet.server.engine.ranks import Ranks, join_group
-from triolet.server.engine.request import Inputs
+from triolet.server.engine.request import MAX_CHOICES, Inputs
 from triolet.server.text.pooled_texts import Text, Texts
-from triolet.server.text.prompts import Prompt
+from triolet.server.text.prompts import SPARE_CHARACTERS, Prompt, check_ids
 
 logger = logging.getLogger("triolet.engine")
 
 FEW_VECTORS = 64  # more would hold up the event loop
+
+NEEDS_TRIO = (
+    "triolet.open_engine runs under Trio. Under asyncio, use triolet.aio.open_engine; "
+    "with no event loop, or in a notebook, use triolet.blocking.open_engine."
+)
 
 T = TypeVar("T")
 
@@ -41,6 +50,7 @@ class Engine:
 
     def __init__(self, core: EngineCore) -> None:
         self._core = core
+        self._window = Window(core.capacity.limits.max_num_seqs, core._bridge.most_sequences)
 
     @property
     def model_name(self) -> str:
@@ -67,8 +77,8 @@ class Engine:
         """
 
         async def prepare() -> Admission:
-            core = self._variant(model)
-            request = await core.prepare(lambda: Inputs([prompt], sampling or Sampling()))
+            core, settings = self._variant(model), arguments.one_sampling(sampling)
+            request = await core.prepare(lambda: Inputs([arguments.one_prompt(prompt)], settings))
             return core.admit(request, packed=False)
 
         return GenerationBlock(prepare)
@@ -85,6 +95,81 @@ class Engine:
         """The whole reply at once."""
         async with self.generate(prompt, sampling, model=model) as generation:
             return fold([chunk async for chunk in generation])
+
+    @overload
+    async def complete_many(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        n: int = 1,
+        model: str | None = None,
+        progress: Progress = False,
+        return_exceptions: Literal[False] = False,
+    ) -> list[Reply]: ...
+
+    @overload
+    async def complete_many(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        n: int = 1,
+        model: str | None = None,
+        progress: Progress = False,
+        return_exceptions: bool,
+    ) -> list[Reply | Exception]: ...
+
+    async def complete_many(
+        self,
+        prompts: Iterable[Prompt],
+        sampling: Sampling | Sequence[Sampling] | None = None,
+        *,
+        n: int = 1,
+        model: str | None = None,
+        progress: Progress = False,
+        return_exceptions: bool = False,
+    ) -> Sequence[Reply | Exception]:
+        """`n` replies to each of any number of prompts. Reply `i` answers prompt `i // n`.
+
+        `sampling` is one for all, or one for each. `progress` is True for a bar, or a function that
+        takes (done, total). A prompt that fails ends the call, unless `return_exceptions` puts its
+        error in its replies' place. However the call ends, all that it held has been released.
+        """
+        core, listed = self._variant(model), arguments.many_prompts(prompts)
+        core.require("generate")
+        if not is_integer(n, 1, MAX_CHOICES):
+            raise invalid("n", f"must be from 1 to {MAX_CHOICES}")
+        samplings = arguments.each_sampling(sampling, len(listed))
+        with reporting(progress) as report:
+            many = Many(core, self._window, n, report, return_exceptions)
+            return await many.run(listed, samplings)
+
+    async def tokenize(self, prompt: Prompt, *, add_special_tokens: bool = True) -> list[int]:
+        """The ids that the model would get for a text or a chat, even if they are too many."""
+        core = self._core
+
+        def work() -> list[int]:
+            given = arguments.one_prompt(prompt, "call tokenize on each")
+            given = given if add_special_tokens else arguments.without_special_tokens(given)
+            encoded = core.encoder.tokenize(given, self.max_model_len, SPARE_CHARACTERS)
+            check_ids(encoded.tokens, core.capacity.vocab_size, encoded.param)
+            return list(encoded.tokens)
+
+        return await core.off_loop(work)
+
+    async def detokenize(
+        self, token_ids: Iterable[int], *, skip_special_tokens: bool = False
+    ) -> str:
+        """The text that the ids stand for."""
+        backend = self._core.encoder.need_backend("token_ids")
+
+        def work() -> str:
+            ids = arguments.listed_ids(token_ids)
+            check_ids(ids, self._core.capacity.vocab_size, "token_ids")
+            return str(backend.decode_batch([ids], skip_special_tokens=skip_special_tokens)[0])
+
+        return await self._core.off_loop(work)
 
     async def embed(
         self,
@@ -159,6 +244,7 @@ def core_of(engine: Engine) -> EngineCore:
     return engine._core
 
 
+@model_and(EngineOptions)
 @asynccontextmanager
 async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIterator[Engine]:
     """Load a model from a folder or the Hugging Face hub, and run it for the length of the block.
@@ -166,6 +252,8 @@ async def open_engine(model: str | os.PathLike[str], **options: Any) -> AsyncIte
     The keywords are the engine flags of `triolet serve`. A model that cannot be opened raises
     `LoadError`. If the engine dies, the block is cancelled and `EngineError` is raised from it.
     """
+    if not trio.lowlevel.in_trio_task():
+        raise RuntimeError(NEEDS_TRIO)
     name, settings = os.fspath(model), EngineOptions(**options)
     async with _open(name, settings, await _read(name, settings)) as engine:
         yield engine

@@ -6,7 +6,7 @@ from typing import Self
 import trio
 
 from triolet.server.common.errors import GenerationError
-from triolet.server.common.output import Chunk, FinishReason
+from triolet.server.common.output import Chunk, FinishReason, PartialReply, ReadChunks
 from triolet.server.engine.bridge import Bridge
 from triolet.server.engine.lease import Lease, Report
 from triolet.server.text.chunks import ChunkBuilder
@@ -21,7 +21,10 @@ class Generation:
     # A class, because `break` does not close an async generator, and one that yields inside a
     # cancel scope misdirects cancellation (PEP 789).
 
-    def __init__(self, bridge: Bridge, lease: Lease, builder: ChunkBuilder) -> None:
+    def __init__(
+        self, bridge: Bridge, lease: Lease, builder: ChunkBuilder, read: ReadChunks | None = None
+    ) -> None:
+        self._read = read  # None for the HTTP API, whose streams keep nothing
         self._bridge = bridge
         self._lease = lease
         _, self._reports = lease.channel
@@ -29,6 +32,12 @@ class Generation:
         self._ready: list[Chunk] = []
         self._finished = False
         self._failure: GenerationError | None = None
+
+    @property
+    def so_far(self) -> PartialReply:
+        """All the chunks that have been read, joined. It can still be asked after the block."""
+        assert self._read is not None
+        return self._read.joined()
 
     def __aiter__(self) -> Self:
         return self
@@ -43,7 +52,8 @@ class Generation:
                 raise copy.copy(self._failure)  # the request's other sequences may have it too
             # No await follows the receive, so a cancelled call loses nothing.
             self._ready = self._merge(await self._receive())
-        return self._ready.pop(0)
+        chunk = self._ready.pop(0)
+        return chunk if self._read is None else self._read.add(chunk)
 
     async def _receive(self) -> list[Report]:
         channel = self._reports

@@ -33,7 +33,18 @@ def arguments(name, function):
             yield f"argument {name}({each.name}) {where} {need}"
 
 
+def front_names():
+    yield "name __version__"
+    for front in ("aio", "blocking"):
+        module = getattr(triolet, front)
+        for name in module.__all__:
+            yield f"name {front}.{name}"
+            members = dir(value) if inspect.isclass(value := getattr(module, name)) else ()
+            yield from (f"member {front}.{name}.{each}" for each in members if each[0] != "_")
+
+
 def python_names():
+    yield from front_names()
     for name in triolet.__all__:
         yield f"name {name}"
         value = getattr(triolet, name)

@@ -1,0 +1,57 @@
+"""An engine in FastAPI, whose replies end with their clients.  python examples/fastapi_app.py
+
+curl -N 'localhost:8000/stream?question=Why+is+the+sky+blue'
+"""
+
+import asyncio
+import sys
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+import uvicorn
+from fastapi import FastAPI, Request
+from fastapi.responses import PlainTextResponse, StreamingResponse
+
+import triolet
+
+SAMPLING = triolet.Sampling(max_tokens=500)
+
+
+def make_app(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> FastAPI:
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        async with triolet.aio.open_engine(model) as app.state.engine:
+            yield
+
+    app = FastAPI(lifespan=lifespan)
+
+    @app.get("/stream")
+    async def stream(question: str) -> StreamingResponse:
+        async def texts() -> AsyncIterator[str]:
+            messages = [{"role": "user", "content": question}]
+            async with app.state.engine.generate(messages, SAMPLING) as generation:
+                async for chunk in generation:
+                    yield chunk.text
+
+        return StreamingResponse(texts(), media_type="text/plain")
+
+    @app.get("/complete")
+    async def complete(question: str, request: Request) -> PlainTextResponse:
+        # FastAPI does not cancel a handler whose client has left, so this one watches for that.
+        async def cancel_when_the_client_leaves() -> None:
+            while (await request.receive())["type"] != "http.disconnect":
+                pass
+            reply.cancel()
+
+        messages = [{"role": "user", "content": question}]
+        async with asyncio.TaskGroup() as tasks:
+            reply = tasks.create_task(app.state.engine.complete(messages, SAMPLING))
+            watcher = tasks.create_task(cancel_when_the_client_leaves())
+            reply.add_done_callback(lambda _: watcher.cancel())
+        return PlainTextResponse("" if reply.cancelled() else reply.result().text)
+
+    return app
+
+
+if __name__ == "__main__":
+    uvicorn.run(make_app(*sys.argv[1:]))
