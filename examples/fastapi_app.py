@@ -5,16 +5,27 @@ curl -N 'localhost:8000/stream?question=Why+is+the+sky+blue'
 
 import asyncio
 import sys
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import aclosing, asynccontextmanager
 
 import uvicorn
 from fastapi import FastAPI, Request
 from fastapi.responses import PlainTextResponse, StreamingResponse
+from starlette.types import Receive, Scope, Send
 
 import triolet
 
 SAMPLING = triolet.Sampling(max_tokens=500)
+
+
+class ClosingResponse(StreamingResponse):
+    """If a client leaves during a write, Starlette leaves the generator for the collector."""
+
+    body_iterator: AsyncGenerator[str, None]
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self.body_iterator):
+            await super().__call__(scope, receive, send)
 
 
 def make_app(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> FastAPI:
@@ -33,7 +44,7 @@ def make_app(model: str = "HuggingFaceTB/SmolLM2-360M-Instruct") -> FastAPI:
                 async for chunk in generation:
                     yield chunk.text
 
-        return StreamingResponse(texts(), media_type="text/plain")
+        return ClosingResponse(texts(), media_type="text/plain")
 
     @app.get("/complete")
     async def complete(question: str, request: Request) -> PlainTextResponse:

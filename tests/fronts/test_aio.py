@@ -199,3 +199,23 @@ async def test_a_client_that_leaves_fastapi_ends_its_generation(fake, route):
         server.should_exit = True
         await serving
     fake.assert_closed()
+
+
+@on_asyncio
+async def test_a_client_that_leaves_fastapi_during_a_write_ends_its_generation(fake):
+    app, writing = fastapi_app.make_app("fake"), asyncio.Event()
+
+    async def receive():
+        await writing.wait()
+        return {"type": "http.disconnect"}
+
+    async def send(message):
+        if message.get("body"):
+            writing.set()
+            await asyncio.Future()
+
+    scope = {"type": "http", "method": "GET", "path": "/stream", "headers": []}
+    async with app.router.lifespan_context(app):
+        await app(scope | {"query_string": b"question=Hi"}, receive, send)
+        assert held_by(app.state.engine) == 0
+        assert app.state.engine.statistics().generated_tokens < fastapi_app.SAMPLING.max_tokens
