@@ -25,6 +25,10 @@ def _as_object(given: str | Mapping[str, Any] | None) -> dict[str, Any]:
     return {**(json.loads(given) if isinstance(given, str) else given or {})}
 
 
+def _as_name(given: str | os.PathLike[str] | None) -> str | None:
+    return None if given is None else os.fspath(given)
+
+
 def _as_modules(given: Any) -> tuple[tuple[str, str], ...]:
     """Pairs of a name and a path, from a mapping, from pairs or from NAME=PATH."""
     try:
@@ -103,7 +107,7 @@ class ModelOptions:
     )
     speculative_model: str | None = attrs.field(
         default=None,
-        converter=attrs.converters.optional(os.fspath),
+        converter=_as_name,
         metadata={"help": "A small model with the same tokenizer, which drafts too."},
     )
     speculative_quantization: DraftQuantization = option(

@@ -6,11 +6,16 @@ import select
 import sys
 import threading
 import time
+from collections.abc import Callable
 from typing import Any, TextIO
 
 BACKLOG_BYTES = 2**20  # that may wait, besides those being written
 
 _outlets: list["Outlet"] = []
+
+
+def _as_warning(message: str) -> str:
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S,000')} WARNING {message}"
 
 
 class Outlet(io.RawIOBase):
@@ -22,6 +27,7 @@ class Outlet(io.RawIOBase):
     def __init__(self, descriptor: int, backlog: int = BACKLOG_BYTES) -> None:
         self.name = descriptor  # as a file has
         self.dropped = 0  # lines
+        self.as_warning: Callable[[str], str] = _as_warning  # in the log's format
         self._descriptor = descriptor
         self._backlog = backlog
         self._waiting = bytearray()
@@ -77,8 +83,8 @@ class Outlet(io.RawIOBase):
                 self._report(dropped)
 
     def _report(self, dropped: int) -> None:
-        when, count = time.strftime("%Y-%m-%d %H:%M:%S,000"), dropped - self._reported
-        line = f"{when} WARNING Lines dropped because they could not be written: {count}\n"
+        count = dropped - self._reported
+        line = self.as_warning(f"Lines dropped because they could not be written: {count}") + "\n"
         if not self._send(bytearray(b"\n" * self._inside_line + line.encode())):
             self._reported = dropped
 
@@ -104,6 +110,11 @@ def replace_standard_streams() -> None:
     output = errors if os.path.sameopenfile(out, err) else Outlet(out)
     _outlets.extend({errors, output})
     sys.stdout, sys.stderr = _as_text(output, sys.stdout), _as_text(errors, sys.stderr)
+
+
+def format_warnings(as_warning: Callable[[str], str]) -> None:
+    for each in _outlets:
+        each.as_warning = as_warning
 
 
 def dropped_lines() -> int:

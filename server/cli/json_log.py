@@ -9,6 +9,8 @@ from contextlib import AbstractContextManager, nullcontext, redirect_stderr
 from datetime import UTC, datetime
 from typing import Any, TextIO, cast
 
+from triolet.server import outlet
+
 logger = logging.getLogger("triolet.cli")
 
 
@@ -69,6 +71,7 @@ def early_output(as_json: bool) -> AbstractContextManager[object]:
 def capture_other_output() -> None:
     """Warnings, uncaught exceptions and whatever else Python code writes to standard error."""
     logging.captureWarnings(True)
+    outlet.format_warnings(lambda message: json_line("WARNING", message))
     sys.excepthook = lambda _, error, __: _log_uncaught(error)
     threading.excepthook = lambda given: _log_uncaught(given.exc_value)
     sys.unraisablehook = lambda given: _log_uncaught(given.exc_value)

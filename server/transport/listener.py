@@ -10,6 +10,8 @@ from collections.abc import Iterator
 
 import attrs
 
+from triolet.server.transport.options import AnyPath
+
 _BACKLOG = 2048
 
 
@@ -53,9 +55,9 @@ def bind(
     host: str = "127.0.0.1",
     port: int = 0,
     *,
-    uds: str | None = None,
-    ssl_certfile: str | None = None,
-    ssl_keyfile: str | None = None,
+    uds: AnyPath | None = None,
+    ssl_certfile: AnyPath | None = None,
+    ssl_keyfile: AnyPath | None = None,
 ) -> Iterator[Listener]:
     """Reserve an address. A TCP port refuses connections until it is hosted."""
     tls = _tls_context(ssl_certfile, ssl_keyfile)
@@ -115,7 +117,7 @@ def _remove_if_stale(path: str) -> None:
             os.unlink(path)
 
 
-def _tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | None:
+def _tls_context(certfile: AnyPath | None, keyfile: AnyPath | None) -> ssl.SSLContext | None:
     if certfile is None:
         if keyfile is not None:
             raise ListenError("A TLS key was given without a certificate")

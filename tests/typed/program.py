@@ -36,7 +36,7 @@ async def mistakes(e: triolet.Engine, b: triolet.blocking.Engine, a: triolet.aio
 
 async def on_trio(nursery: trio.Nursery, done: trio.Event) -> None:
     assert_type(triolet.__version__, str)
-    open_engine(model=Path("m"), lora_modules={"a": Path("a")})
+    open_engine(model=Path("m"), speculative_model=Path("d"), lora_modules={"a": Path("a")})
     open_engine("m", speculative_model="d", lora_modules=["a=b"], served_model_name=["a", "b"])
     open_engine("m", speculative_model=None, mm_processor_kwargs={"size": 1}, step_timeout=5)
     async with open_engine("m", max_model_len=512, quantization="int4") as engine:
@@ -47,6 +47,7 @@ async def on_trio(nursery: trio.Nursery, done: trio.Event) -> None:
             assert_type(generation.so_far, triolet.PartialReply)
         await serve(engine=[engine], port=0, allowed_origins="*", shutdown_trigger=done.wait)
         await nursery.start(partial(serve, engine, api_key="k", allowed_origins=["*"]))
+        await serve(engine, uds=Path("s"), ssl_certfile=Path("c"), ssl_keyfile=Path("k"))
         nursery.start_soon(serve, engine)
         create_app(engine=open_engine("m"), request_timeout=None).route("/")
 

@@ -85,6 +85,8 @@ def _chat(fields: CountBody, core: EngineCore) -> Chat:
     toolbox.load(choice.name)
     named = {"type": "function", "function": {"name": choice.name}}
     thinks = fields.thinking is not None and fields.thinking.type != "disabled"
+    if fields.thinking is None:  # off, as Anthropic has it, unless the operator says otherwise
+        thinks = core.encoder.template_defaults.get("enable_thinking", False)
     last = messages[-1]
     return Chat(
         messages,

@@ -23,11 +23,13 @@ from triolet.server.text.prompts import Prompt, TextPrompt
 
 MAX_PROMPTS = 2048
 
+DEFAULT_MAX_TOKENS = 16  # OpenAI's
+
 
 @attrs.frozen(kw_only=True)
 class CompletionBody(SharedFields):
     prompt: str | list[Any]
-    max_tokens: int = 16
+    max_tokens: int | None = None
     echo: bool = False
     logprobs: int | None = None
     add_special_tokens: bool = True
@@ -70,10 +72,11 @@ class Completions(OpenAiDialect):
         self._top = fields.logprobs
         self._offsets: dict[int, _Offsets] = {}
         scored = [fields.prompt_logprobs, fields.logprobs if fields.echo else None]
+        default = self.core.overrides.max_tokens or DEFAULT_MAX_TOKENS
         return self._inputs(
             fields,
             prompts,
-            max_tokens=fields.max_tokens,
+            max_tokens=default if fields.max_tokens is None else fields.max_tokens,
             logprobs=fields.logprobs,
             prompt_logprobs=max((count for count in scored if count is not None), default=None),
         )

@@ -1,5 +1,7 @@
 """`--config`, and flags that take several values."""
 
+import json
+
 import click
 import pytest
 from click.testing import CliRunner
@@ -138,6 +140,14 @@ def test_a_models_own_settings_beat_the_files_and_the_command_line_beats_both():
 def test_a_later_file_wins():
     flags, models = parsed("", MODELS, "# nothing", "api_key: new")
     assert (flags["api_key"], len(models)) == ("new", 3)
+
+
+def test_a_file_for_vllm_gets_the_same_warnings_as_its_flags(capsys):
+    text = "model: m\ndtype: half\ntrust-remote-code: true\nswap_space: 4\nlog-format: json"
+    flags, [(name, options)] = parsed("--api-key one two", text)
+    assert (name, options.dtype, flags["api_key"]) == ("m", "float16", ("one", "two"))
+    said = [json.loads(line)["message"] for line in capsys.readouterr().err.splitlines()]
+    assert [each.split()[1] for each in said] == ["--trust-remote-code", "--swap-space"]
 
 
 def test_the_example():

@@ -14,6 +14,7 @@ from tests.support import fake_process as fake
 
 def read_model(*given):
     assert "opentelemetry.sdk" not in sys.modules
+    sys.stderr.stream.buffer.dropped += 1
     warnings.warn("a library warns")
     print("a library", "prints\\u2028", file=sys.stderr)
     (thread := threading.Thread(target=lambda: 1 / 0)).start()
@@ -50,6 +51,7 @@ async def test_every_line_is_one_object(tmp_path):
     by_logger = {line["logger"]: line["message"] for line in lines}
     assert "a library warns" in by_logger["py.warnings"]
     assert by_logger["stderr"] == "a library prints"
+    assert "Lines dropped" in child.output
     tracebacks = "".join(line.get("exception", "") for line in lines)
     assert "ZeroDivisionError" in tracebacks
     assert "fell off the bus" in tracebacks

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.fake import open_fake_engine
-from tests.support.server import CHAT, MESSAGES, RESPONSES, open_fake_server, say
+from tests.support.server import CHAT, COMPLETIONS, MESSAGES, RESPONSES, open_fake_server, say
 from tests.support.tokenizer import byte_tokenizer
 from triolet import Chat, RequestError, Sampling
 from triolet.model.checkpoint.generation_config import GenerationDefaults
@@ -60,6 +60,18 @@ async def test_every_dialect_and_python_get_the_defaults():
         assert message["stop_reason"] == "max_tokens"
         response = (await server.post(RESPONSES, {"input": "Hi"})).json
         assert response["output"][0]["content"][0]["text"] == greedy.text
+        completion = (await server.post(COMPLETIONS, {"prompt": "Hi"})).json
+        assert completion["usage"]["completion_tokens"] == 20
+
+
+@pytest.mark.parametrize(
+    ("fields", "said"), [({}, True), ({"thinking": {"type": "disabled"}}, False)]
+)
+async def test_messages_think_by_default_if_the_operator_says_so(fields, said):
+    options = {"default_chat_template_kwargs": {"enable_thinking": True}}
+    async with open_fake_server(tokenizer=byte_tokenizer(TEMPLATE), engine_options=options) as it:
+        counted = await it.post(f"{MESSAGES}/count_tokens", {"messages": say(), **fields})
+        assert counted.json["input_tokens"] == len(f" {said} |Hi")
 
 
 @pytest.mark.parametrize(
