@@ -11,6 +11,7 @@ import trio
 from prometheus_client.parser import text_string_to_metric_families
 
 import triolet
+from tests.support.openapi import resolved
 from tests.support.server import open_fake_server
 from triolet.server.api.options import ApiOptions
 from triolet.server.cli.main import main
@@ -62,10 +63,13 @@ def flags():
     yield from (f"spelling {theirs} {ours}" for theirs, ours in SPELLINGS.items())
 
 
-def fields(schema, path):
+def fields(document, schema, path):
+    schema = resolved(document, schema)
+    for option in schema.get("anyOf", ()):
+        yield from fields(document, option, path)
     for name, inner in schema.get("properties", {}).items():
         yield f"field {path}.{name}"
-        yield from fields(inner, f"{path}.{name}")
+        yield from fields(document, inner, f"{path}.{name}")
 
 
 async def surface():
@@ -73,10 +77,11 @@ async def surface():
     async with open_fake_server() as server:
         for rule in server.app.url_map.iter_rules():
             lines += [f"route {method} {rule}" for method in rule.methods - {"HEAD", "OPTIONS"}]
-        for path, methods in (await server.get("/openapi.json")).json["paths"].items():
+        document = (await server.get("/openapi.json")).json
+        for path, methods in document["paths"].items():
             if "post" in methods:
                 body = methods["post"]["requestBody"]["content"]["application/json"]
-                lines += fields(body["schema"], f"{path} body")
+                lines += fields(document, body["schema"], f"{path} body")
         for family in text_string_to_metric_families((await server.get("/metrics")).body.decode()):
             for sample in family.samples:
                 labels = [f"{k}={v}" for k, v in sorted(sample.labels.items()) if k != "le"]

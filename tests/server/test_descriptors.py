@@ -19,7 +19,8 @@ from tests.support.processes import FAKE_TRIOLET, ROOT, TRIOLET, open_child
 from tests.support.server import CHAT, COMPLETIONS, say
 from tests.support.tls import issue_certificate
 from triolet.server.api.bodies import LARGE_BODY_BYTES
-from triolet.server.api.routes import ENDPOINTS, describe
+from triolet.server.api.openapi import describe
+from triolet.server.api.routes import ENDPOINTS
 from triolet.server.transport.listener import Address
 
 pytestmark = pytest.mark.skipif(not hasattr(resource, "prlimit"), reason="needs Linux")

@@ -3,6 +3,7 @@
 import copy
 import random
 
+from tests.support.openapi import body_of, check_reply, resolved
 from triolet.server.api.openapi import describe
 
 ODD = [None, True, 0, -1, 1, 3, 2**63, 0.5, float("nan"), "", "a", "auto", "user", "\ud800", [], {}]
@@ -31,8 +32,7 @@ def damage(chance, value):
 
 async def assert_survives_damage(server, path, good, count=400):
     chance, statuses = random.Random(path), set()
-    content = describe()["paths"][path]["post"]["requestBody"]["content"]
-    names = list(content["application/json"]["schema"]["properties"])
+    names = list(resolved(describe(), body_of(path)["schema"])["properties"])
     for _ in range(count):
         body = copy.deepcopy(good)
         name = chance.choice(names if chance.random() < 0.6 else list(body))
@@ -40,6 +40,7 @@ async def assert_survives_damage(server, path, good, count=400):
         answer = await server.post(path, body)
         assert answer.status in (200, 400, 404), (body, answer.body)
         assert b"internal_error" not in answer.body, body
+        check_reply("POST", path, answer)
         statuses.add(answer.status)
     await server.settle()
     assert {200, 400} <= statuses

@@ -22,7 +22,7 @@ from triolet.server.engine.request import Inputs
 from triolet.server.text.chat import Chat
 from triolet.server.text.prompts import sizes_in
 
-_ERROR_TYPES = {
+ERROR_TYPES = {
     401: "authentication_error",
     403: "permission_error",
     404: "not_found_error",
@@ -31,8 +31,8 @@ _ERROR_TYPES = {
     500: "api_error",
     503: "overloaded_error",
 }
-_STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
+CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
     "text": ("text_delta", "text"),
@@ -41,18 +41,18 @@ _DELTAS = {
 
 
 @attrs.frozen(kw_only=True)
-class _Thinking(Typed):
+class Thinking(Typed):
     budget_tokens: int | None = None
 
 
 @attrs.frozen(kw_only=True)
-class _ToolChoice(Typed):
+class ToolChoice(Typed):
     name: str = ""
     disable_parallel_tool_use: bool = False
 
 
 @attrs.frozen(kw_only=True)
-class _OutputConfig:
+class OutputConfig:
     format: JsonObject | None = None
 
 
@@ -62,8 +62,8 @@ class CountBody:
     messages: list[JsonObject]
     system: str | list[JsonObject] = ""
     tools: list[JsonObject] | None = None
-    tool_choice: _ToolChoice | None = None
-    thinking: _Thinking | None = None
+    tool_choice: ToolChoice | None = None
+    thinking: Thinking | None = None
     chat_template_kwargs: JsonObject | None = None
 
 
@@ -72,15 +72,15 @@ class MessagesBody(CountBody, SamplingFields):
     max_tokens: int | None = None
     stop_sequences: list[str] | None = None
     stream: bool = False
-    output_config: _OutputConfig | None = None
+    output_config: OutputConfig | None = None
     output_format: JsonObject | None = None
 
 
 def _chat(fields: CountBody, core: EngineCore) -> Chat:
     toolbox = Toolbox(fields.tools or ())
     messages = read_messages(fields.system, fields.messages, toolbox, core.reads_images)
-    choice = fields.tool_choice or _ToolChoice(type="auto")
-    if choice.type not in (*_CHOICES, "tool"):
+    choice = fields.tool_choice or ToolChoice(type="auto")
+    if choice.type not in (*CHOICES, "tool"):
         raise invalid("tool_choice.type", "must be auto, any, tool or none")
     toolbox.load(choice.name)
     named = {"type": "function", "function": {"name": choice.name}}
@@ -89,7 +89,7 @@ def _chat(fields: CountBody, core: EngineCore) -> Chat:
     return Chat(
         messages,
         tools=toolbox.offered,
-        tool_choice=_CHOICES.get(choice.type, named),
+        tool_choice=CHOICES.get(choice.type, named),
         parallel_tool_calls=not choice.disable_parallel_tool_use,
         continue_final_message=last["role"] == "assistant" and not last["tool_calls"],
         chat_template_kwargs={"enable_thinking": thinks} | (fields.chat_template_kwargs or {}),
@@ -106,7 +106,7 @@ def _overflow(message: str) -> str:
     return f"prompt is too long: {size} tokens > {most} maximum. {message}"
 
 
-class _AnthropicErrors(Endpoint):
+class AnthropicErrors(Endpoint):
     refused: ClassVar = {
         "container": Refused("this server runs no code"),
         "mcp_servers": Refused("this server runs no tools itself"),
@@ -114,7 +114,7 @@ class _AnthropicErrors(Endpoint):
 
     @staticmethod
     def error_body(failure: ApiError) -> JsonObject:
-        kind = _ERROR_TYPES.get(failure.status, "invalid_request_error")
+        kind = ERROR_TYPES.get(failure.status, "invalid_request_error")
         message = failure.message
         if failure.code == "context_length_exceeded":
             message = _overflow(message)
@@ -122,7 +122,7 @@ class _AnthropicErrors(Endpoint):
         return {"type": "error", "error": {"type": kind, "message": message}}
 
 
-class CountTokens(_AnthropicErrors, Query):
+class CountTokens(AnthropicErrors, Query):
     """Count the prompt tokens of a request to /v1/messages."""
 
     body_type = CountBody
@@ -132,7 +132,7 @@ class CountTokens(_AnthropicErrors, Query):
         return {"input_tokens": len(count(self.core, _chat(read(CountBody, body), self.core)))}
 
 
-class Messages(_AnthropicErrors, BlockDialect):
+class Messages(AnthropicErrors, BlockDialect):
     """Reply to a conversation, in Anthropic's dialect."""
 
     body_type = MessagesBody
@@ -169,7 +169,7 @@ class Messages(_AnthropicErrors, BlockDialect):
 
     def _ending(self) -> JsonObject:
         last, asked = self.last, self.request.sampling.max_tokens
-        reason, sequence = _STOP_REASONS[last.finish_reason or "stop"], None
+        reason, sequence = STOP_REASONS[last.finish_reason or "stop"], None
         if reason == "end_turn" and isinstance(last.stop_reason, str):
             reason, sequence = "stop_sequence", last.stop_reason
         if reason == "max_tokens" and self.request.jobs[0].max_tokens != asked:

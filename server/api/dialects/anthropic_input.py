@@ -10,6 +10,8 @@ from triolet.server.api.dialects.fields import JsonObject, read, unsupported
 from triolet.server.common.errors import invalid
 from triolet.server.text.chat import placeholder
 
+ROLES = ("user", "assistant", "system")
+
 _BILLING_HEADER = "x-anthropic-billing-header"
 _MEDIA = ("image", "image_url", "document", "audio", "video", "container_upload")
 
@@ -20,30 +22,30 @@ class Typed:
 
 
 @attrs.frozen(kw_only=True)
-class _Message:
+class Message:
     role: str
     content: str | list[Any]
 
 
 @attrs.frozen(kw_only=True)
-class _Text:
+class TextBlock:
     text: str
 
 
 @attrs.frozen(kw_only=True)
-class _Thought:
+class ThinkingBlock:
     thinking: str
 
 
 @attrs.frozen(kw_only=True)
-class _ToolUse:
+class ToolUseBlock:
     id: str
     name: str
     input: Any = attrs.Factory(dict)  # a stream passes on whatever the model wrote
 
 
 @attrs.frozen(kw_only=True)
-class _ToolResult:
+class ToolResultBlock:
     tool_use_id: str
     content: str | list[Any] = ""
     is_error: bool = False
@@ -63,7 +65,7 @@ def read_messages(
         texts[0] = texts[0].partition("\n")[2]
     prompt = "\n".join(filter(None, texts))
     turns: list[JsonObject] = [{"role": "system", "content": prompt}] if prompt else []
-    messages = [read(_Message, each, f"messages[{index}]") for index, each in enumerate(given)]
+    messages = [read(Message, each, f"messages[{index}]") for index, each in enumerate(given)]
     latest = max((at for at, each in enumerate(messages) if each.role != "system"), default=-1)
     for index, message in enumerate(messages):
         turns += reader.turns(message, f"messages[{index}]", is_latest=index == latest)
@@ -77,10 +79,10 @@ class _BlockReader:
         self._toolbox = toolbox
         self._reads_images = reads_images
 
-    def turns(self, message: _Message, param: str, is_latest: bool) -> Iterator[JsonObject]:
+    def turns(self, message: Message, param: str, is_latest: bool) -> Iterator[JsonObject]:
         """A tool's result is a turn of its own, ahead of the user's words."""
         role, blocks = message.role, message.content
-        if role not in ("user", "assistant", "system"):
+        if role not in ROLES:
             raise invalid(f"{param}.role", "must be user, assistant or system")
         blocks = [{"type": "text", "text": blocks}] if isinstance(blocks, str) else blocks
         texts, thoughts, calls, results = list[str | JsonObject](), [], [], 0
@@ -88,17 +90,17 @@ class _BlockReader:
             where = f"{param}.content[{index}]"
             match role, read(Typed, block, where).type:
                 case "assistant", "thinking":
-                    thoughts.append(read(_Thought, block, where).thinking)
+                    thoughts.append(read(ThinkingBlock, block, where).thinking)
                 case "assistant", "redacted_thinking":
                     pass  # only the server that wrote it can read it
                 case "assistant", "tool_use":
-                    use = read(_ToolUse, block, where)
+                    use = read(ToolUseBlock, block, where)
                     self._toolbox.load(use.name)  # its reference may have been compacted away
                     given = use.input if isinstance(use.input, dict) else {"input": use.input}
                     function = {"name": use.name, "arguments": given}
                     calls.append({"id": use.id, "function": function})
                 case "user", "tool_result":
-                    yield self._result(read(_ToolResult, block, where), where)
+                    yield self._result(read(ToolResultBlock, block, where), where)
                     results += 1
                 case _, "tool_use" | "tool_result":
                     raise invalid(where, f"cannot be in a message whose role is {role}")
@@ -110,7 +112,7 @@ class _BlockReader:
             reasoning = "\n".join(thoughts) or None
             yield {"role": role, "content": texts, "reasoning": reasoning, "tool_calls": calls}
 
-    def _result(self, result: _ToolResult, param: str) -> JsonObject:
+    def _result(self, result: ToolResultBlock, param: str) -> JsonObject:
         blocks = result.content
         blocks = [{"type": "text", "text": blocks}] if isinstance(blocks, str) else blocks
         parts = [self._part(b, f"{param}.content[{at}]", False) for at, b in enumerate(blocks)]
@@ -136,7 +138,7 @@ class _BlockReader:
 
     def _text(self, block: Any, param: str, is_new: bool) -> str:
         if (kind := read(Typed, block, param).type) == "text":
-            return read(_Text, block, param).text
+            return read(TextBlock, block, param).text
         text = self._tool_news(block, param)
         if text is None:
             text = self._quoted(block, param, is_new)

@@ -13,7 +13,7 @@ MAX_KNOWN_TOOLS = 10_000  # deferred ones included
 
 
 @attrs.frozen(kw_only=True)
-class _Tool:
+class ClientTool:
     name: str
     input_schema: JsonObject
     description: str | None = None
@@ -30,7 +30,7 @@ class Toolbox:
     def __init__(self, given: Sequence[Any]) -> None:
         if len(given) > MAX_KNOWN_TOOLS:
             raise invalid("tools", f"must be a list of at most {MAX_KNOWN_TOOLS} tools")
-        self._known: dict[str, _Tool] = {}
+        self._known: dict[str, ClientTool] = {}
         self._withdrawn: set[str] = set()
         server_searches = False
         for index, entry in enumerate(given):
@@ -82,12 +82,12 @@ def _type_of(given: Any) -> str:
     return "custom" if kind is None else kind if isinstance(kind, str) else ""
 
 
-def _read_tool(given: Any, param: str) -> _Tool:
+def _read_tool(given: Any, param: str) -> ClientTool:
     if _type_of(given) != "custom":
         raise unsupported(f"{param}.type", "a tool must be the client's own, with an input_schema")
-    return read(_Tool, given, param)
+    return read(ClientTool, given, param)
 
 
-def _function(tool: _Tool) -> JsonObject:
+def _function(tool: ClientTool) -> JsonObject:
     function = {"name": tool.name, "description": tool.description, "parameters": tool.input_schema}
     return {"type": "function", "function": function | {"strict": tool.strict}}

@@ -13,6 +13,8 @@ from triolet.server.api.encoding import RawJson
 from triolet.server.common.errors import invalid
 from triolet.server.engine.pooling import PoolingInputs, unit
 
+ENCODINGS = ("float", "base64")
+
 # The model's prompts that can serve each of other providers' input types, the best first.
 _QUERY, _DOCUMENT = ("query", "search_query"), ("document", "passage", "corpus", "search_document")
 _PROMPTS_FOR = dict.fromkeys(_QUERY, _QUERY) | dict.fromkeys(_DOCUMENT, _DOCUMENT)
@@ -43,7 +45,7 @@ class Embeddings(TextRoute):
 
     def read(self, body: JsonObject) -> PoolingInputs:
         fields, pooler = read(EmbeddingsBody, body), self.core.pooler
-        if fields.encoding_format not in ("float", "base64"):
+        if fields.encoding_format not in ENCODINGS:
             raise invalid("encoding_format", "must be float or base64")
         pooler.check_dimensions(fields.dimensions)
         self._as_base64 = fields.encoding_format == "base64"

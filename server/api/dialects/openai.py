@@ -61,22 +61,22 @@ class SharedFields(SamplingFields):
 
 
 @attrs.frozen(kw_only=True)
-class _Schema:
+class NamedSchema:
     schema: JsonObject | None = None
     strict: Any = False  # only true counts
 
 
 @attrs.frozen(kw_only=True)
-class _Format:
+class OutputFormat:
     type: str
-    json_schema: _Schema | None = None
+    json_schema: NamedSchema | None = None
     schema: JsonObject | None = None  # where the Responses and Anthropic dialects put it
     strict: Any = False
 
 
 def read_format(given: JsonObject | None, param: str) -> JsonObject | None:
     """A `response_format`, as `structured_outputs`."""
-    if not given or (wanted := read(_Format, given, param)).type == "text":
+    if not given or (wanted := read(OutputFormat, given, param)).type == "text":
         return None
     schema = wanted.json_schema.schema if wanted.json_schema else wanted.schema
     if wanted.type not in ("json_object", "json_schema"):

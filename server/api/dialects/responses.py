@@ -42,7 +42,7 @@ _KINDS = {
 
 
 @attrs.frozen(kw_only=True)
-class _TextConfig:
+class TextConfig:
     format: JsonObject | None = None
 
 
@@ -51,7 +51,7 @@ class ResponsesBody(PromptFields, SamplingFields):
     max_output_tokens: int | None = None
     stream: bool = False
     store: bool | int | None = None
-    text: _TextConfig | None = None
+    text: TextConfig | None = None
     include: list[str] | None = None
     top_logprobs: int | bool | None = None  # false asks for none
     metadata: JsonObject | None = None

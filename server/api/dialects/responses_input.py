@@ -19,7 +19,8 @@ from triolet.server.text.prompts import too_long
 MAX_RECALLED_BYTES, BYTES_PER_TOKEN = 2**22, 32
 MAX_ITEMS = 2**16  # in its input, likewise
 
-_TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
+ROLES = ("system", "developer", "user", "assistant")
+TEXT_PARTS = ("input_text", "output_text", "text", "reasoning_text", "summary_text", "refusal")
 
 
 @attrs.frozen(kw_only=True)
@@ -28,12 +29,12 @@ class _Item:
 
 
 @attrs.frozen(kw_only=True)
-class _Reference:
+class Reference:
     id: str
 
 
 @attrs.frozen(kw_only=True)
-class _Message:
+class Message:
     role: str
     content: str | list[Any]
 
@@ -44,19 +45,19 @@ class _Part:
 
 
 @attrs.frozen(kw_only=True)
-class _TextPart:
+class TextPart:
     text: str | None = None
     refusal: str | None = None
 
 
 @attrs.frozen(kw_only=True)
-class _Thought:
+class Thought:
     content: list[Any] | None = None
     summary: list[Any] | None = None
 
 
 @attrs.frozen(kw_only=True)
-class _Call:
+class Call:
     call_id: str
     name: str
     namespace: str = ""
@@ -65,13 +66,13 @@ class _Call:
 
 
 @attrs.frozen(kw_only=True)
-class _Output:
+class CallOutput:
     call_id: str | None = None
     output: str | list[Any]
 
 
 @attrs.frozen(kw_only=True)
-class _Search:
+class Search:
     call_id: str | None = None  # a hosted search has none
     tools: list[Any] | None = None
 
@@ -170,41 +171,41 @@ class Conversation:
         is_bare = kind is None and item.get("id") and not item.keys() & {"role", "content"}
         match "item_reference" if is_bare else kind or "message":
             case "item_reference":
-                found, size = self._stored.item(read(_Reference, item, param).id)
+                found, size = self._stored.item(read(Reference, item, param).id)
                 self._recall(size, "input")
                 self._add(found, param)
             case "message":
-                self._say(read(_Message, item, param), param)
+                self._say(read(Message, item, param), param)
             case "reasoning":
-                thought = read(_Thought, item, param)
+                thought = read(Thought, item, param)
                 given = thought.content or thought.summary or ""
                 if text := "\n".join(_parts(given, f"{param}.content", False)[0]):
                     self._turn("assistant").setdefault("reasoning", []).append(text)
             case "function_call" | "custom_tool_call":
-                call = read(_Call, item, param)
+                call = read(Call, item, param)
                 arguments = call.arguments if call.input is None else {INPUT: call.input}
                 self._call(call.call_id, qualified(call.namespace, call.name), arguments)
             case "function_call_output" | "custom_tool_call_output":
-                output = read(_Output, item, param)
+                output = read(CallOutput, item, param)
                 parts, _ = _parts(output.output, f"{param}.output", self._reads_images)
                 self._result(output.call_id, parts)
             case "tool_search_call":
                 written = encoded(item.get("arguments") or {}, f"{param}.arguments")
-                self._call(read(_Search, item, param).call_id, SEARCH, "".join(written.slices))
+                self._call(read(Search, item, param).call_id, SEARCH, "".join(written.slices))
             case "tool_search_output":
-                search = read(_Search, item, param)
+                search = read(Search, item, param)
                 names = ", ".join(self._load(search.tools or [], f"{param}.tools"))
                 self._result(search.call_id, f"Tools now available: {names or 'none'}.")
             case "additional_tools":
-                self._load(read(_Search, item, param).tools or [], f"{param}.tools")
+                self._load(read(Search, item, param).tools or [], f"{param}.tools")
             case other:
                 role = "assistant" if other.endswith("_call") else "user"
                 self._turn(role)["content"].append(placeholder(other))
 
-    def _say(self, message: _Message, param: str) -> None:
-        role = "system" if message.role == "developer" else message.role
-        if role not in ("system", "user", "assistant"):
+    def _say(self, message: Message, param: str) -> None:
+        if message.role not in ROLES:
             raise invalid(f"{param}.role", "must be system, developer, user or assistant")
+        role = "system" if message.role == "developer" else message.role
         parts, media = _parts(message.content, f"{param}.content", self._reads_images)
         self._turn(role)["content"].extend(parts or [""])
         if media and role == "user":
@@ -236,11 +237,11 @@ def _parts(
         kind = read(_Part, given, where := f"{param}[{index}]").type
         if kind == "input_image" and reads_images:
             parts.append({"type": kind, "image_url": given.get("image_url"), "param": where})
-        elif kind not in _TEXT_PARTS:
+        elif kind not in TEXT_PARTS:
             parts.append(placeholder(kind))
             media = media or where
         else:
-            part = read(_TextPart, given, where)
+            part = read(TextPart, given, where)
             if (text := part.refusal if part.text is None else part.text) is None:
                 raise invalid(f"{where}.text", "is required")
             parts.append(text)

@@ -16,7 +16,7 @@ from triolet.server.text.chat import Chat
 
 
 @attrs.frozen(kw_only=True)
-class _Reasoning:
+class ReasoningConfig:
     effort: str | None = None
 
 
@@ -29,7 +29,7 @@ class PromptFields:
     tools: list[JsonObject] | None = None
     tool_choice: str | JsonObject = "auto"
     parallel_tool_calls: bool = True
-    reasoning: _Reasoning | None = None
+    reasoning: ReasoningConfig | None = None
     chat_template_kwargs: JsonObject | None = None
 
 

@@ -18,7 +18,7 @@ _QUERY = {"type": "object", "properties": {"query": {"type": "string"}}, "requir
 
 
 @attrs.frozen(kw_only=True)
-class _Definition:
+class Definition:
     type: str
     name: str = ""
     tools: list[Any] | None = None
@@ -27,16 +27,16 @@ class _Definition:
 
 
 @attrs.frozen(kw_only=True)
-class _Format:
+class CustomFormat:
     type: str = "text"
     syntax: str = "lark"
     definition: str | None = None
 
 
 @attrs.frozen(kw_only=True)
-class _Custom:
+class CustomTool:
     description: str = ""
-    format: _Format = _Format()
+    format: CustomFormat = CustomFormat()
 
 
 @attrs.frozen
@@ -67,7 +67,7 @@ def qualified(namespace: str, name: str) -> str:
 def read_tools(tools: list[Any], param: str, namespace: str = "") -> Iterator[Tool]:
     """Hosted tools are left out: nothing here runs them, and agents send them regardless."""
     for index, given in enumerate(tools):
-        tool = read(_Definition, given, where := f"{param}[{index}]")
+        tool = read(Definition, given, where := f"{param}[{index}]")
         if tool.type == "namespace" and len(tool.name) > MAX_NAME:
             raise invalid(f"{where}.name", f"must have at most {MAX_NAME} characters")
         if tool.type == "namespace" and not namespace:
@@ -76,7 +76,7 @@ def read_tools(tools: list[Any], param: str, namespace: str = "") -> Iterator[To
             details = {key: given.get(key) for key in ("description", "parameters", "strict")}
             yield Tool(Callee(tool.type, tool.name, namespace), details, tool.defer_loading)
         elif tool.type == "custom" and tool.name:  # without one, no call could name it
-            details = _custom(read(_Custom, given, where), where)
+            details = _custom(read(CustomTool, given, where), where)
             yield Tool(Callee(tool.type, tool.name, namespace), details, tool.defer_loading)
         elif tool.type == SEARCH and tool.execution == "client":
             details = {
@@ -86,7 +86,7 @@ def read_tools(tools: list[Any], param: str, namespace: str = "") -> Iterator[To
             yield Tool(Callee(SEARCH, SEARCH), details, False)
 
 
-def _custom(tool: _Custom, param: str) -> JsonObject:
+def _custom(tool: CustomTool, param: str) -> JsonObject:
     # All goes in the tool's description, since some templates drop those of parameters.
     text = f'{tool.description}\n\nGive the whole text as the string argument "{INPUT}".'.lstrip()
     schema, format = {"type": "string"}, tool.format

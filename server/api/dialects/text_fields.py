@@ -11,7 +11,7 @@ from triolet.server.common.errors import invalid
 from triolet.server.engine.pooling import PoolingInputs
 from triolet.server.text.pooled_texts import Text, Texts
 
-_SIDES: dict[str, Literal["left", "right"]] = {
+SIDES: dict[str, Literal["left", "right"]] = {
     "left": "left",
     "start": "left",
     "right": "right",
@@ -44,9 +44,9 @@ class TextRoute(PoolingRoute):
         if side is not None and side not in ("left", "right"):
             raise invalid("truncation_side", "must be left or right")
         if isinstance(asked, str):
-            if (word := asked.lower()) not in ("none", *_SIDES):
+            if (word := asked.lower()) not in ("none", *SIDES):
                 raise invalid("truncate", "must be true, false, NONE, START or END")
-            asked, side = word != "none", side or _SIDES.get(word)
+            asked, side = word != "none", side or SIDES.get(word)
         if keep is not None and keep < -1:
             raise invalid("truncate_prompt_tokens", "must be 1 or more, or -1")
         asked = True if keep else fields.truncation if asked is None else asked
@@ -54,7 +54,7 @@ class TextRoute(PoolingRoute):
             add_special_tokens=fields.add_special_tokens,
             truncate=self.core.pooler.truncates(asked),
             keep=keep if keep and keep > 0 else None,
-            side=_SIDES[side or "right"],
+            side=SIDES[side or "right"],
             **texts,
         )
         return PoolingInputs(given, fields.priority, fields.cache_salt)
