@@ -33,7 +33,7 @@ class _Bodiless:
     path: str
     name: str
     summary: str
-    reply: Any
+    reply: Any  # None if it never succeeds
     errors: tuple[int, ...] = ()
     query: JsonObject = attrs.Factory(dict)  # each parameter's description
     method: str = "get"
@@ -88,6 +88,14 @@ _BODILESS = (
         replies.DELETED,
         (400, 404, 405),
         method="delete",
+    ),
+    _Bodiless(
+        _STORED,
+        "change_response",
+        "Always refused: a stored response cannot be changed or cancelled.",
+        None,
+        (400,),
+        method="post",
     ),
     _Bodiless(
         "/tokenizer_info",
@@ -160,7 +168,13 @@ def describe() -> JsonObject:
     paths["/v1/responses"]["post"]["responses"]["200"]["links"] = {
         route.name: {"operationId": route.name, "parameters": {"id": "$response.body#/id"}}
         for route in _BODILESS
-        if route.path == _STORED
+        if route.path == _STORED and route.reply
+    }
+    paths["/v1/models"]["get"]["responses"]["200"]["links"] = {
+        "get_model": {
+            "operationId": "get_model",
+            "parameters": {"name": "$response.body#/first_id"},
+        }
     }
     about = "A field that is not listed is ignored, and a null counts as absent."
     return {
@@ -216,8 +230,10 @@ def _event(kind: type[Endpoint], data: JsonObject) -> JsonObject:
 
 
 def _bodiless(route: _Bodiless, components: Components) -> JsonObject:
-    content = {route.media_type: {"schema": components.schema(route.reply)}}
-    failures = _failures(route.path, route.errors, components.schema(replies.OPENAI_ERROR))
+    responses = _failures(route.path, route.errors, components.schema(replies.OPENAI_ERROR))
+    if route.reply:
+        content = {route.media_type: {"schema": components.schema(route.reply)}}
+        responses = {"200": {"description": "The reply.", "content": content}} | responses
     parameters = [
         {"name": name, "in": "query", "description": meaning, "schema": string()}
         for name, meaning in route.query.items()
@@ -229,7 +245,7 @@ def _bodiless(route: _Bodiless, components: Components) -> JsonObject:
         "operationId": route.name,
         "summary": route.summary,
         "parameters": parameters,
-        "responses": {"200": {"description": "The reply.", "content": content}} | failures,
+        "responses": responses,
     }
     return operation | ({"security": []} if is_unguarded(route.path) else {})
 

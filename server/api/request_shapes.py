@@ -106,11 +106,11 @@ _CHAT_PART = either(
     request("ChatOtherPart", {"type?": other_than("text", "refusal", *IMAGE_PARTS)}),
 )
 _CHAT_CALL = request(
-    "ChatCallInput",
+    "ChatCallParam",
     {
         "id?": str,
         "type?": str,
-        "function": request("ChatFunctionInput", {"name": str, "arguments?": JsonObject | str}),
+        "function": request("ChatFunctionParam", {"name": str, "arguments?": JsonObject | str}),
     },
 )
 _CHAT_MESSAGES = array(
@@ -174,7 +174,12 @@ COMPLETION = request(
     },
     completions.CompletionBody,
 )
-TOKENIZE = request("TokenizeRequest", _MODEL | _TEMPLATE, tokenize.TokenizeBody)
+TOKENIZE = request(
+    "TokenizeRequest",
+    _MODEL | _TEMPLATE,
+    tokenize.TokenizeBody,
+    description="Give either prompt or messages.",
+)
 DETOKENIZE = request(
     "DetokenizeRequest", _MODEL | {"tokens": array(_TOKEN)}, tokenize.DetokenizeBody
 )
@@ -218,6 +223,7 @@ _PARTS = array(
 _CALLS = "function_call", "custom_tool_call"
 _OUTPUTS = "function_call_output", "custom_tool_call_output"
 _SEARCHES = "tool_search_call", "tool_search_output", "additional_tools"
+_NEEDS_INPUT = "Give input, previous_response_id or both."
 _ITEM = either(
     request(
         "InputMessage",
@@ -272,7 +278,9 @@ _PROMPT = _MODEL | {
     ),
 }
 
-INPUT_TOKENS = request("InputTokensRequest", _PROMPT, responses_request.PromptFields)
+INPUT_TOKENS = request(
+    "InputTokensRequest", _PROMPT, responses_request.PromptFields, description=_NEEDS_INPUT
+)
 RESPONSES = request(
     "ResponsesRequest",
     (_PROMPT | _SAMPLING)
@@ -282,32 +290,34 @@ RESPONSES = request(
         "text": request("TextConfig", {"format": _FORMAT}, responses.TextConfig),
     },
     responses.ResponsesBody,
+    description=_NEEDS_INPUT,
 )
 
 # Anthropic's
 
-_TEXT_BLOCK = request("TextBlockInput", {"type": enum("text")}, anthropic_input.TextBlock)
+_TEXT_BLOCK = request("TextBlockParam", {"type": enum("text")}, anthropic_input.TextBlock)
 _SOURCE = request("ImageSource", {"type?": str, "media_type?": str, "data?": str, "url?": str})
-_IMAGE_BLOCK = request("ImageBlockInput", {"type": enum("image"), "source?": either(_SOURCE, str)})
-# Documents, search results, references to tools, and those that leave only a placeholder.
+_IMAGE_BLOCK = request("ImageBlockParam", {"type": enum("image"), "source?": either(_SOURCE, str)})
 _OTHER_BLOCK = request(
-    "OtherBlockInput", {"type": other_than("text", "image", "thinking", "tool_use", "tool_result")}
+    "OtherBlockParam",
+    {"type": other_than("text", "image", "thinking", "tool_use", "tool_result")},
+    description="A document, a search result or news of a tool. Others leave a placeholder.",
 )
 _CONTENT = either(str, array(either(_TEXT_BLOCK, _IMAGE_BLOCK, _OTHER_BLOCK)))
 _BLOCK = either(
     _TEXT_BLOCK,
     _IMAGE_BLOCK,
-    request("ThinkingBlockInput", {"type": enum("thinking")}, anthropic_input.ThinkingBlock),
-    request("ToolUseBlockInput", {"type": enum("tool_use")}, anthropic_input.ToolUseBlock),
+    request("ThinkingBlockParam", {"type": enum("thinking")}, anthropic_input.ThinkingBlock),
+    request("ToolUseBlockParam", {"type": enum("tool_use")}, anthropic_input.ToolUseBlock),
     request(
-        "ToolResultBlockInput",
+        "ToolResultBlockParam",
         {"type": enum("tool_result"), "content": _CONTENT},
         anthropic_input.ToolResultBlock,
     ),
     _OTHER_BLOCK,
 )
 _ANTHROPIC_MESSAGE = request(
-    "AnthropicMessageInput",
+    "AnthropicMessageParam",
     {"role": enum(*anthropic_input.ROLES), "content": either(str, array(_BLOCK))},
     anthropic_input.Message,
 )
@@ -375,5 +385,6 @@ SCORE = request(
     | _INSTRUCTION
     | dict.fromkeys(("text_1", "text_2", "queries", "documents"), _TEXTS),
     scores.ScoreBody,
+    description="Give queries and documents, or else text_1 and text_2.",
 )
 CLASSIFY = request("ClassifyRequest", _TEXT_FIELDS | _INPUT, scores.ClassifyBody)

@@ -34,10 +34,11 @@ class Shape:
     fields: Mapping[str, Any]
     read: tuple[type, ...] = ()
     null_is_absent: bool = False
+    description: str = ""
 
 
-def request(name: str, fields: Mapping[str, Any], *read: type) -> Shape:
-    return Shape(name, fields, read, null_is_absent=True)
+def request(name: str, fields: Mapping[str, Any], *read: type, description: str = "") -> Shape:
+    return Shape(name, fields, read, null_is_absent=True, description=description)
 
 
 @attrs.frozen
@@ -137,7 +138,8 @@ class Components:
                 schema["default"] = field.default
             for option in schema.get("anyOf", ()):  # readers look for these beside the name
                 schema |= {k: option.pop(k) for k in ("default", "description") if k in option}
-        return {"type": "object", "properties": properties, "required": required}
+        about = {"description": shape.description} if shape.description else {}
+        return about | {"type": "object", "properties": properties, "required": required}
 
 
 def _without_none(annotation: Any) -> Any:

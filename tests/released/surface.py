@@ -79,7 +79,7 @@ async def surface():
             lines += [f"route {method} {rule}" for method in rule.methods - {"HEAD", "OPTIONS"}]
         document = (await server.get("/openapi.json")).json
         for path, methods in document["paths"].items():
-            if "post" in methods:
+            if "requestBody" in methods.get("post", ()):
                 body = methods["post"]["requestBody"]["content"]["application/json"]
                 lines += fields(document, body["schema"], f"{path} body")
         for family in text_string_to_metric_families((await server.get("/metrics")).body.decode()):

@@ -36,8 +36,13 @@ def test_it_is_valid_openapi_3_1():
 
 async def test_it_has_every_route():
     async with open_fake_server() as server:
-        rules = {re.sub("<.*>", "*", str(rule)) for rule in server.app.url_map.iter_rules()}
-    assert {re.sub("{.*}", "*", path) for path in DOCUMENT["paths"]} == rules - {f"{PAGE_FILES}*"}
+        routes = {
+            (method, re.sub("<.*>", "*", str(rule)))
+            for rule in server.app.url_map.iter_rules()
+            for method in rule.methods - {"HEAD", "OPTIONS"}
+        }
+    described = {(method, re.sub("{.*}", "*", path)) for method, path in OPERATIONS}
+    assert described == routes - {("GET", f"{PAGE_FILES}*")}
 
 
 @pytest.mark.parametrize("path", ENDPOINTS)
@@ -202,6 +207,7 @@ async def test_every_refusal_is_described():
         for method in ("GET", "DELETE"):
             assert await status_of(method, f"{RESPONSES}/{{id}}", key, name="a/b") == 400
             assert await status_of(method, f"{RESPONSES}/{{id}}", key, name="input_tokens") == 405
+        assert await status_of("POST", f"{RESPONSES}/{{id}}", key) == 400
         server.app.server_state.draining = True
         for method, path in (("GET", "/ready"), ("POST", CHAT), ("POST", MESSAGES)):
             assert await status_of(method, path, key) == 503
