@@ -39,7 +39,8 @@ def create_app(engine: EngineOrOpening | Sequence[EngineOrOpening], **options: A
     its server starts, and closes it when the server stops. A list of either serves several.
     The keywords are the flags of `triolet serve` that concern requests: `api_key`,
     `allowed_origins`, `stall_timeout`, `request_timeout`, `heartbeat_interval`,
-    `response_store_mib`, `response_store_seconds` and `metric_prefix`.
+    `response_store_mib`, `response_store_seconds`, `metric_prefix`, `root_path` and
+    `otlp_traces_endpoint`.
     """
     return App(engine, ApiOptions(**options))
 

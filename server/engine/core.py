@@ -88,6 +88,10 @@ class EngineCore:
         return self._bridge.healthy
 
     @property
+    def most_sequences(self) -> int:
+        return self._bridge.most_sequences
+
+    @property
     def ended(self) -> trio.Event:
         """Set once the step thread has stopped, died or been given up."""
         return self._bridge.ended

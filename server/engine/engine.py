@@ -50,7 +50,7 @@ class Engine:
 
     def __init__(self, core: EngineCore) -> None:
         self._core = core
-        self._window = Window(core.capacity.limits.max_num_seqs, core._bridge.most_sequences)
+        self._window = Window(core.capacity.limits.max_num_seqs, core.most_sequences)
 
     @property
     def model_name(self) -> str:
