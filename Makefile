@@ -7,7 +7,7 @@ OLDEST_TRITON := $(VENV)/oldest-triton
 # Real chat templates for the tests. They come with trl, whose own needs are large.
 TEMPLATES := $(VENV)/templates
 
-.PHONY: install serve test soak architectures fuzz lint cubins cpu-targets gpu-variants gpu-check
+.PHONY: install serve test soak architectures fuzz schemathesis lint cubins cpu-targets gpu-variants gpu-check
 
 install: $(VENV)/.installed $(TEMPLATES) $(if $(filter Linux,$(shell uname)),$(OLDEST_TRITON))
 
@@ -41,6 +41,11 @@ architectures: install
 fuzz: install
 	$(BIN)/pip install --quiet atheris
 	$(BIN)/python -m tests.fuzz $(ARGS)
+
+# Requests made from /openapi.json, against tiny models. The tests run a few.
+schemathesis: install
+	TRIOLET_SCHEMATHESIS_EXAMPLES=40 \
+		$(BIN)/pytest --capture=no --timeout=0 tests/server/api/test_schemathesis.py
 
 # Every tile of every kernel, for each card and type, under both Tritons. The tests compile a part.
 cubins: install

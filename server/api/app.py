@@ -233,6 +233,8 @@ class App(QuartTrio):
             response.headers["X-Request-Id"] = label
         if current.path.startswith(("/v1/messages", "/v1/models")):  # where Anthropic's SDK looks
             response.headers["Request-Id"] = label or new_id(Endpoint.id_prefix)
+        if "Allow" in response.headers and current.path.rstrip("/") in ENDPOINTS:
+            response.headers["Allow"] = "OPTIONS, POST"  # a stored response's rule may match too
         for name, value in self._access.cors_headers(current).items():
             response.headers[name] = value
         return response

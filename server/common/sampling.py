@@ -68,20 +68,23 @@ def check_unicode(text: str, name: str) -> None:
         raise RequestError(cause, name) from None
 
 
-def _field(default: Any, validator: Validator) -> Any:
-    return attrs.field(
-        default=default, validator=optional(validator) if default is None else validator
-    )
+def _field(default: Any, validator: Validator, **bounds: float) -> Any:
+    """`bounds` are in JSON Schema's words, for /openapi.json."""
+    validator = optional(validator) if default is None else validator
+    return attrs.field(default=default, validator=validator, metadata={"bounds": bounds})
 
 
 def _integer(default: int | None, low: int, high: int = INT64_MAX) -> Any:
-    return _field(default, integer(low, high, _refusal))
+    bounds = {"minimum": low, "maximum": high}
+    narrow = {word: bound for word, bound in bounds.items() if bound not in (INT64_MIN, INT64_MAX)}
+    return _field(default, integer(low, high, _refusal), **narrow)
 
 
 def _number(default: float | None, low: float, high: float, *, above: bool = False) -> Any:
     bounds = f"above {low:g} up to {high:g}" if above else f"from {low:g} to {high:g}"
     checks = instance_of((int, float)), NOT_BOOL, gt(low) if above else ge(low), le(high)
-    return _field(default, must_be(f"a number {bounds}", *checks, refusal=_refusal))
+    ends = {"exclusiveMinimum" if above else "minimum": low, "maximum": high}
+    return _field(default, must_be(f"a number {bounds}", *checks, refusal=_refusal), **ends)
 
 
 def _switch(default: bool) -> Any:

@@ -98,7 +98,7 @@ async def test_the_server_has_the_same_bounds():
                         answer = await server.post(path, body | {name: value})
                         assert answer.status == status, (path, name, value, answer.body)
                     tried.add(name)
-    assert {"n", "max_tokens", "top_logprobs", "prompt_logprobs"} <= tried
+    assert {"n", "max_tokens", "top_logprobs", "prompt_logprobs", "temperature", "top_k"} <= tried
 
 
 IMAGE = "data:image/png;base64,AAAA"
@@ -211,3 +211,11 @@ async def test_every_refusal_is_described():
         server.app.server_state.draining = True
         for method, path in (("GET", "/ready"), ("POST", CHAT), ("POST", MESSAGES)):
             assert await status_of(method, path, key) == 503
+
+
+async def test_allow_names_only_the_described_methods():
+    async with open_fake_server() as server:
+        for path in ENDPOINTS:
+            for method in ("OPTIONS", "PUT"):
+                answer = await server.post(path, b"", method=method)
+                assert answer.headers["allow"] == "OPTIONS, POST", (method, path)
