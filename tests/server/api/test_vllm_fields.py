@@ -62,7 +62,10 @@ async def test_forbidden_tokens_and_ranks_on_a_real_network(tiny_model, speculat
     ranks = [int((row >= row[token]).sum()) for row, token in zip(logits, prompt[1:], strict=False)]
     body = {"prompt": prompt, "max_tokens": 30, "temperature": 0, "bad_words": words}
     async with (
-        triolet.open_engine(tiny_model, speculative=speculative, device="cpu") as engine,
+        # In float32, like the reference: int16 matmuls may swap two tokens that nearly tie.
+        triolet.open_engine(
+            tiny_model, speculative=speculative, device="cpu", dtype="float32"
+        ) as engine,
         open_server(engine) as server,
     ):
         plain = await choice_of(server, **body, allowed_token_ids=list(b"abc"), prompt_logprobs=1)
