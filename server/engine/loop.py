@@ -202,6 +202,8 @@ class StepLoop:
         launched, self._in_flight = self._in_flight, None
         if launched is None:
             return
+        if self._committed is not None:  # two steps end in one turn when overlap stops
+            self._send_update((), ())
         sampled = launched.results()
         progress = self._scheduler.commit(launched.batch, sampled.tokens)
         self._committed = progress, sampled

@@ -165,6 +165,14 @@ async def test_a_device_that_overlaps_still_drafts(device):
     assert runner.steps < 50
 
 
+@pytest.mark.parametrize("draft", [None, right_in(0), right_in(7)])
+@pytest.mark.parametrize("clients", [1, 3, 16])
+async def test_no_token_is_lost_where_overlap_gives_way_to_drafts(device, draft, clients):
+    plain, _ = await timed(device, device.make(rows=0), PROMPTS[:clients])
+    drafted, _ = await timed(device, device.make(draft, overlaps=True), PROMPTS[:clients])
+    assert drafted == plain
+
+
 @pytest.mark.parametrize(
     ("tokens", "draft"),
     [
