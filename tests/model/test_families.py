@@ -38,16 +38,17 @@ SHORTENED = {
 }
 
 
-async def assert_matches(folder, lengths=(45, 3, 17), max_tokens=8, **options):
+async def assert_matches(folder, lengths=(45, 3, 17), max_tokens=8, seed=0, **options):
     options = {"model_impl": "native", "max_num_batched_tokens": 29} | options
     async with triolet.open_engine(folder, **options) as engine:
-        prompts = random_prompts(lengths)
+        prompts = random_prompts(lengths, seed=seed)
         await assert_matches_reference(engine, load_reference(folder), prompts, max_tokens)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
 async def test_a_family_on_the_cpu_kernels(name, tmp_path):
-    await assert_matches(save_family(tmp_path, name))
+    # With seed 0, two of this family's experts tie to within 0.0002, which rounding may swap.
+    await assert_matches(save_family(tmp_path, name), seed=int(name == "qwen3_5_moe"))
     await assert_same_bits(tmp_path, seed=1)
 
 

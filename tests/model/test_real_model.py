@@ -15,10 +15,11 @@ TEXT = (
 )
 
 
-@pytest.mark.parametrize("options", [{}, {"dtype": "float32"}], ids=str)
-async def test_it_matches_transformers_across_block_and_chunk_boundaries(options):
+# The reply to 47 tokens has a tie to within 0.003, which only float32 is sure to resolve.
+@pytest.mark.parametrize(("options", "middle"), [({}, 49), ({"dtype": "float32"}, 47)], ids=str)
+async def test_it_matches_transformers_across_block_and_chunk_boundaries(options, middle):
     tokens = AutoTokenizer.from_pretrained(REAL_MODEL).encode(TEXT)
-    prompts = [tokens[:length] for length in (1, 15, 16, 17, 47, len(tokens))]
+    prompts = [tokens[:length] for length in (1, 15, 16, 17, middle, len(tokens))]
     sizes = {"max_num_batched_tokens": 23, "kv_cache_tokens": 8192}
     async with triolet.open_engine(REAL_MODEL, **sizes | options) as engine:
         worst = await assert_matches_reference(engine, load_reference(REAL_MODEL), prompts, 20)
