@@ -14,6 +14,7 @@ from triolet.server.common.errors import EngineError
 from triolet.server.engine.engine import Engine, core_of
 
 FORKED = "The engine runs in the process that opened it, and this one is a fork. Open another."
+REENTERED = "The engine was called from its own thread, which cannot wait for itself."
 
 
 class EngineThread:
@@ -56,6 +57,8 @@ class EngineThread:
     def submit(self, call: Call[Any]) -> None:
         if os.getpid() != self._process:
             return call.end(EngineError(FORKED))
+        if threading.current_thread() is self._thread:
+            return call.end(RuntimeError(REENTERED))
         try:
             self._token.run_sync_soon(self._spawn, call)
         except trio.RunFinishedError:

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, Literal, Protocol, TypeVar, overload
@@ -76,14 +76,14 @@ class EngineFront:
         self._thread.submit(call := Call.of(read))
         try:
             return call.wait()
-        except EngineError:
+        except (EngineError, RuntimeError):  # it has closed, or this is its thread
             return engine.statistics()
 
     @contextmanager
     def _prepare(
         self, method: Callable[..., Awaitable[T]], args: Iterable[Any], keywords: dict[str, Any]
     ) -> Iterator[Call[T]]:
-        """The caller's own code stays with the caller: its iterators, and its `progress`."""
+        """The caller's own code stays with the caller: its iterables, and its `progress`."""
         args = list(map(_drained, args))
         keywords = {name: _drained(value) for name, value in keywords.items()}
         call = Call.of(lambda: method(self._thread.engine, *args, **keywords))
@@ -94,7 +94,9 @@ class EngineFront:
 
 
 def _drained(value: Any) -> Any:
-    return list(value) if isinstance(value, Iterator) else value
+    """Any class's `__iter__` may be slow, be bound to its thread, or call the engine."""
+    is_data = isinstance(value, str | bytes | list | tuple | Mapping) or hasattr(value, "tolist")
+    return list(value) if isinstance(value, Iterable) and not is_data else value
 
 
 class GenerationBlockFront:

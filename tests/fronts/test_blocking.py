@@ -11,8 +11,10 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
+import numpy as np
 import pytest
 import trio
+from tqdm import tqdm
 
 import triolet
 from tests.support.fronts import PATIENCE, held_by
@@ -108,6 +110,33 @@ def test_the_callers_iterator_and_progress_run_on_its_own_thread(fake):
         assert held_by(engine) == 0
     assert threads == {threading.current_thread()}
     assert counts == [(done, 3, 1) for done in range(4)]
+
+
+def test_an_iterable_of_any_class_is_read_on_the_callers_thread(fake):
+    threads = set()
+
+    class Rows:  # as a data loader is, or tqdm around a generator
+        def __iter__(self):
+            threads.add(threading.current_thread())
+            yield from "abc"
+
+    with blocking.open_engine("fake") as engine:
+        assert len(engine.complete_many(prompts=Rows(), sampling=SHORT)) == 3
+        assert threads == {threading.current_thread()}
+        assert len(engine.complete_many(tqdm(map(engine.tokenize, "abc")), SHORT)) == 3
+        assert engine.detokenize(np.array([104, 105])) == "hi"
+
+
+def test_a_call_from_the_engines_own_thread_fails_and_does_not_hang(fake):
+    class Lazy(list):
+        def __iter__(self):
+            assert engine.statistics().running == 0  # as a log handler might
+            yield engine.tokenize("a")
+
+    with blocking.open_engine("fake") as engine:
+        with pytest.raises(RuntimeError, match="its own thread"):
+            engine.complete_many(Lazy(), SHORT)
+        assert engine.complete("Hi", SHORT).text
 
 
 def test_many_threads_share_an_engine(fake):
