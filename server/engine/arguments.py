@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Any
 
 import attrs
+import numpy as np
 
 from triolet.server.common.errors import invalid
 from triolet.server.common.sampling import Sampling, shown
@@ -13,13 +14,14 @@ from triolet.server.text.chat import Chat
 from triolet.server.text.prompts import Prompt, TextPrompt
 
 _DEFAULT = Sampling()
+_A_PROMPT = str, list, tuple, Chat
 
 
 def one_prompt(prompt: Prompt, for_several: str = "call complete_many(prompts)") -> Prompt:
     given: object = prompt
     if isinstance(given, Mapping):
         raise invalid("prompt", "is a mapping. For a chat, write a list of messages: [message]")
-    if isinstance(given, list | tuple) and given and isinstance(given[0], str | list | Chat):
+    if isinstance(given, list | tuple) and given and isinstance(given[0], _A_PROMPT):
         chat = 'For a chat, write [{"role": "user", "content": "..."}]'
         raise invalid("prompt", f"is a list of prompts. For several, {for_several}. {chat}")
     if isinstance(prompt, Chat) and isinstance(prompt.tools, list | tuple):
@@ -69,8 +71,8 @@ def without_special_tokens(prompt: Prompt) -> Prompt:
 
 
 def listed_ids(token_ids: Any) -> list[Any]:
-    """An array or a tensor gives Python's own integers."""
+    """An array, a tensor or a list of numpy's integers gives Python's own."""
     ids = token_ids.tolist() if hasattr(token_ids, "tolist") else token_ids
     if isinstance(ids, str | bytes) or not isinstance(ids, Iterable):
         raise invalid("token_ids", f"must be a list of token ids, not {shown(ids)}")
-    return list(ids)
+    return [int(each) if isinstance(each, np.integer) else each for each in ids]

@@ -41,6 +41,10 @@ NEEDS_TRIO = (
     "triolet.open_engine runs under Trio. Under asyncio, use triolet.aio.open_engine; "
     "with no event loop, or in a notebook, use triolet.blocking.open_engine."
 )
+TOO_LONG_TO_TOKENIZE = (
+    f"tokenize takes at most {SPARE_CHARACTERS} characters and as many tokens, or "
+    f"{SPARE_CHARACTERS // 32} messages, unless the context could hold more. Give it a part."
+)
 
 T = TypeVar("T")
 
@@ -152,7 +156,12 @@ class Engine:
         def work() -> list[int]:
             given = arguments.one_prompt(prompt, "call tokenize on each")
             given = given if add_special_tokens else arguments.without_special_tokens(given)
-            encoded = core.encoder.tokenize(given, self.max_model_len, SPARE_CHARACTERS)
+            try:
+                encoded = core.encoder.tokenize(given, self.max_model_len, SPARE_CHARACTERS)
+            except RequestError as error:
+                if error.code != "context_length_exceeded":
+                    raise
+                raise RequestError(TOO_LONG_TO_TOKENIZE, error.param, error.code) from None
             check_ids(encoded.tokens, core.capacity.vocab_size, encoded.param)
             return list(encoded.tokens)
 

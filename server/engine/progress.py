@@ -1,5 +1,6 @@
 """The `progress` argument: a bar on standard error, a function of the caller's, or nothing."""
 
+import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,8 @@ Progress = bool | Report | None
 
 @contextmanager
 def reporting(progress: Progress) -> Iterator[Report]:
+    if inspect.iscoroutinefunction(progress):
+        raise invalid("progress", "is not awaited. Write it with def, not async def")
     if callable(progress):
         yield progress
     elif progress is True:

@@ -9,6 +9,7 @@ from typing import Literal
 import numpy as np
 import pydantic
 import pytest
+import trio
 
 import triolet
 from tests.support.fake import FakeRunner, open_fake_engine, script
@@ -43,6 +44,7 @@ async def test_tokenize_gives_what_the_model_and_the_route_get():
         assert await engine.detokenize(ids, skip_special_tokens=True) == "hé"
         route = await server.post("/detokenize", {"tokens": ids.tolist()})
         assert await engine.detokenize(ids) == route.json["prompt"] != "hé"
+        assert await engine.detokenize(list(ids)) == route.json["prompt"]
         assert await engine.detokenize([]) == ""
 
 
@@ -105,6 +107,7 @@ async def test_values_and_errors_can_be_pickled_and_copied(clone):
 MISTAKES = [
     (lambda e: e.complete(["a", "b"]), "call complete_many(prompts)"),
     (lambda e: e.complete([HELLO, HELLO]), "call complete_many(prompts)"),
+    (lambda e: e.complete(((5, 6), (7, 8))), "call complete_many(prompts)"),
     (lambda e: e.complete(HELLO[0]), "[message]"),
     (lambda e: e.complete("a", {"max_tokens": 3}), "triolet.Sampling(max_tokens=3)"),
     (lambda e: e.complete("a", 3), "must be a Sampling, not int"),
@@ -115,6 +118,9 @@ MISTAKES = [
     (lambda e: e.complete_many(["a"], [Sampling()] * 2), "2 entries for 1 prompts"),
     (lambda e: e.complete_many(["a"], n=0), "from 1 to 128"),
     (lambda e: e.complete_many(["a"], progress="yes"), "(done, total)"),
+    (lambda e: e.complete_many(["a"], progress=trio.sleep), "not async def"),
+    (lambda e: e.tokenize("x" * (2**21 + 1)), "at most 2097152 characters"),
+    (lambda e: e.tokenize(HELLO * (2**16 + 1)), "65536 messages"),
     (lambda e: e.tokenize(["a", "b"]), "call tokenize on each"),
     (lambda e: e.tokenize(HELLO, add_special_tokens=False), "only to text"),
     (lambda e: e.detokenize("a"), "must be a list of token ids"),
