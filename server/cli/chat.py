@@ -31,6 +31,9 @@ _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model must not dri
 _FULL = "the context is full; /clear starts afresh"
 _AT_LIMIT = "the reply reached --max-tokens, or the context is full"
 _UNKNOWN = "There is no command {}; /help lists them. To send it as text, put a space first."
+_NO_TEXT = "{} takes no text after it. To send the line as a message, put a space first."
+_COMMANDS = {"/clear": "clear", "/help": "help", "/?": "help"}
+_COMMANDS |= dict.fromkeys(["/exit", "/quit", "/bye"], "exit")
 _HELP = """\
 /clear     Start afresh, with the same system prompt
 /exit      Leave; so does Ctrl-D, or Ctrl-C at the prompt
@@ -153,15 +156,17 @@ class _Conversation:
             async with trio.open_nursery() as nursery:
                 nursery.start_soon(obey)
                 while (text := await self._read(source)) is not None:
-                    command = command_in(text)
-                    if command in ("/exit", "/quit", "/bye"):
+                    # Only the whole line: "/clear the table" must not end a conversation.
+                    action = _COMMANDS.get(text.rstrip())
+                    if action == "exit":
                         break
-                    if command == "/clear":
+                    if action == "clear":
                         self._messages = list(self._opening)
-                    elif command in ("/help", "/?"):
+                    elif action == "help":
                         click.echo(_HELP)
-                    elif command and isinstance(source, Editor):
-                        click.echo(_UNKNOWN.format(command), err=True)
+                    elif isinstance(source, Editor) and (command := command_in(text)):
+                        problem = _NO_TEXT if command in _COMMANDS else _UNKNOWN
+                        click.echo(problem.format(command), err=True)
                     elif text.strip():
                         # The first line of a block keeps its indent.
                         is_block = "\n" in text.strip()

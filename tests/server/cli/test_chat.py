@@ -34,9 +34,10 @@ async def test_ctrl_c_stops_the_reply_and_keeps_the_conversation():
             child.process.send_signal(signal.SIGINT)
             await child.says(r"\[stopped\]")
             await server.settle()
-            await child.process.stdin.send_all(b"second\n")
+            await child.process.stdin.send_all(b"/clear the second\n")
             await child.says("Done")
             assert "first<|im_end|>\n<|im_start|>assistant\nOnce" in prompts[-1]
+            assert "user\n/clear the second" in prompts[-1]
             await child.process.stdin.send_all(b"x" * 3000 + b"\n/clear\nthird")
             await child.process.stdin.aclose()
             assert await child.exit_status() == 0
@@ -133,6 +134,7 @@ async def test_on_a_terminal_a_paste_is_one_message_and_a_command_is_none():
         async with open_terminal(*command) as (terminal, process):
             await terminal.type(b"/help\r", b"Alt-Enter")
             await terminal.type(b"/claer now\r", b"There is no command /claer")
+            await terminal.type(b"/exit codes in bash?\r", b"/exit takes no text")
             typed = {
                 b"\x1b[200~  if a:\r\tb\r/clear\r\x1b[201~\r": "  if a:\n\tb\n/clear",
                 b"unmarked\r\tpaste\r": "unmarked\n\tpaste",
