@@ -11,7 +11,7 @@ import attrs
 
 from triolet.server.batch.lines import Line
 
-_NEIGHBOURS = 16  # records with one custom_id that are tried, on each side, for a line that moved
+_NEIGHBOURS = 16  # replies with one custom_id that are tried, in each place, for a line that moved
 
 
 @attrs.frozen
@@ -27,11 +27,13 @@ class Entry:
 
 
 class Index:
+    """A record leaves `records` when a line keeps it, so it hides no other from a search."""
+
     def __init__(self) -> None:
         self._db = sqlite3.connect("")  # a temporary file, behind a cache of 2 MB
         self._db.executescript(
             """CREATE TABLE records (number INTEGER PRIMARY KEY, digest, is_reply, custom_id);
-            CREATE INDEX by_custom_id ON records (custom_id, number);
+            CREATE INDEX by_custom_id ON records (custom_id, number) WHERE is_reply;
             CREATE TABLE kept (line INTEGER PRIMARY KEY, digest, record INTEGER UNIQUE);"""
         )
         self._shift = 0  # how far back the latest line that had moved was found
@@ -54,10 +56,12 @@ class Index:
             key = _key(json.loads(line.json_text)["custom_id"])
         except (ValueError, LookupError, TypeError, RecursionError):
             return None
-        for side in (">= ? ORDER BY number", "< ? ORDER BY number DESC"):
-            near = f"custom_id = ? AND number {side} LIMIT {_NEIGHBOURS}"
-            entry = self._first_for(line, near, key, line.number + self._shift)
-            if entry and entry.is_reply:
+        after, before = ">= ? ORDER BY number", "< ? ORDER BY number DESC"
+        expected = line.number + self._shift
+        # However many lines were put in above it, its reply is the first that is left.
+        for side, number in ((after, expected), (before, expected), (after, 0)):
+            near = f"is_reply AND custom_id = ? AND number {side} LIMIT {_NEIGHBOURS}"
+            if entry := self._first_for(line, near, key, number):
                 self._shift = entry.number - line.number
                 return entry
         return None
@@ -65,11 +69,12 @@ class Index:
     def _first_for(self, line: Line, condition: str, *values: object) -> Entry | None:
         query = f"SELECT number, digest, is_reply FROM records WHERE {condition}"
         entries = starmap(Entry, self._db.execute(query, values).fetchall())
-        return next((e for e in entries if e.answers(line) and not self.new_place(e.number)), None)
+        return next((entry for entry in entries if entry.answers(line)), None)
 
     def keep(self, entry: Entry, line: Line) -> None:
         row = line.number, f"{line.digest:016x}", entry.number
         self._db.execute("INSERT INTO kept VALUES (?,?,?)", row)
+        self._db.execute("DELETE FROM records WHERE number = ?", [entry.number])
 
     def has_record(self, line: Line) -> bool:
         return bool(self._db.execute("SELECT 1 FROM kept WHERE line = ?", [line.number]).fetchall())
@@ -81,8 +86,7 @@ class Index:
 
     def first_lost_reply(self) -> str:
         """The custom_id, as JSON."""
-        query = """SELECT custom_id FROM records WHERE is_reply
-            AND number NOT IN (SELECT record FROM kept) ORDER BY number LIMIT 1"""
+        query = "SELECT custom_id FROM records WHERE is_reply ORDER BY number LIMIT 1"
         return str(self._db.execute(query).fetchone()[0])
 
 

@@ -110,7 +110,7 @@ class Ledger:
         """
         target = self._path.resolve()
         draft = target.with_name(f".{target.name[:50]}.{target.stat().st_ino}.part")
-        with suppress(FileNotFoundError, PermissionError):
+        with suppress(OSError):  # a run that only appends needs no right to the folder
             draft.unlink()  # left by a crash
         self._file.truncate(self._whole)
         if not self.outdated and not self._any_moved:

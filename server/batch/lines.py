@@ -15,12 +15,12 @@ MAX_LINE = 2**25  # characters
 PIECE = 2**16
 
 # What may stand between requests: commas, comments, and a fence that was copied with them.
-_GAP = re.compile(r"(?:[\s,\ufeff]|(?://|#).*\n|```[a-z]*)*+")
+_GAP = re.compile(r"[\s,\ufeff]++|(?://|#).*+|```[a-z]*+")
 # An array of objects, or an object whose first key is on a later line, as jq prints it.
-_NOT_LINES = re.compile(_GAP.pattern + r'(\[\s*(\{|\]\s*\Z)|\{[ \t]*\n\s*")')
+_NOT_LINES = re.compile(f"(?:{_GAP.pattern})*+" + r'(\[\s*(\{|\]\s*\Z)|\{[ \t]*\n\s*")')
 
-# A lone surrogate, which fails the line that holds it and no other.
-codecs.register_error("triolet-mark", lambda error: ("\udcff", getattr(error, "end", 0)))
+_BAD_BYTES = "\udcff"  # a lone surrogate, which fails the line that holds it and no other
+codecs.register_error("triolet-mark", lambda error: (_BAD_BYTES, getattr(error, "end", 0)))
 
 
 class BatchError(Exception):
@@ -103,18 +103,24 @@ class _Items:
 
     def _next_mark(self) -> str:
         while True:
-            gap = _GAP.match(self._text, self._at)
-            self._move_to(gap.end() if gap else self._at)
-            if len(self._text) - self._at >= PIECE or not self._read_more():
+            # First, so that the end of what has been read cannot hide a fence or a comment.
+            if len(self._text) - self._at < PIECE:
+                self._read_more()
+            if (gap := _GAP.match(self._text, self._at)) is None:
                 return self._text[self._at : self._at + 1]
+            if gap.end() < len(self._text) or not self._read_more():
+                self._move_to(gap.end())
 
     def _item(self) -> str:
         """Written afresh, so that its digest does not depend on how the file is indented."""
         while True:
             try:
                 value, end = json.JSONDecoder().raw_decode(self._text, self._at)
+                is_text = self._text.find(_BAD_BYTES, self._at, end) < 0
                 self._move_to(end)
-                return json.dumps(value, ensure_ascii=False)
+                text = json.dumps(value, ensure_ascii=False)
+                # Half a character that was an escape stays one, as it would on a line.
+                return text.encode(errors="backslashreplace").decode() if is_text else text
             except json.JSONDecodeError as error:
                 cause, place = error.msg.removesuffix(" at"), error.pos
                 # It may only be that the rest has not been read. No other token is this long.

@@ -1,3 +1,4 @@
+import errno
 import json
 import os
 import signal
@@ -158,8 +159,9 @@ ITEMS = [{"custom_id": str(n), "text": 'é"]},\n' * n * 9, "n": [-1.5e-7, True]}
         json.dumps(ITEMS[:9]) + "\n" + json.dumps(ITEMS[9:]),
         "\n".join(json.dumps(item, indent=2) for item in ITEMS),
         f"// x\n```json\n{json.dumps(ITEMS, indent=2)}\n```",
+        "".join(f"```json\n{json.dumps(item, indent=2)}\n```\n" for item in ITEMS) + "# end",
     ],
-    ids=["compact", "indented", "windows", "last comma", "two arrays", "jq", "fenced"],
+    ids=["compact", "indented", "windows", "last comma", "two arrays", "jq", "fenced", "fences"],
 )
 def test_an_array_reads_like_its_lines(text, piece, tmp_path, monkeypatch):
     monkeypatch.setattr(reading, "PIECE", piece)
@@ -167,6 +169,11 @@ def test_an_array_reads_like_its_lines(text, piece, tmp_path, monkeypatch):
     lines = list(read_lines(tmp_path / "in"))
     assert [line.number for line in lines] == list(range(1, 41))
     assert [line.text for line in lines] == [json.dumps(i, ensure_ascii=False) for i in ITEMS]
+
+
+def test_a_comment_in_an_array_may_be_of_any_length(tmp_path):
+    (tmp_path / "in").write_text(f'[{{"a": 1}},\n// {entry("x" * 2**18)},\n{{"b": 2}}]')
+    assert [line.text for line in read_lines(tmp_path / "in")] == ['{"a": 1}', '{"b": 2}']
 
 
 @pytest.mark.parametrize("first", ["[]", '[{"a": 1}]', "[INFO] begun", "{"])
@@ -190,6 +197,14 @@ def test_a_broken_array_is_refused_with_its_line(text, message, tmp_path, monkey
     (tmp_path / "in").write_text(text)
     with pytest.raises(BatchError, match=message):
         list(read_lines(tmp_path / "in"))
+
+
+async def test_half_a_character_is_in_an_array_what_it_is_on_a_line(tmp_path):
+    lines = entry("a", user="cut \ud83d"), entry("?")
+    for name, text in (("lines", "\n".join(lines)), ("array", f"[{','.join(lines)}]")):
+        (tmp_path / name).write_bytes(text.encode().replace(b"?", b"\xff"))
+        records = await run(tmp_path / name, tmp_path / f"{name}.out")
+        assert (list(replies_in(records)), len(records)) == (["a"], 2)
 
 
 @pytest.mark.parametrize("indent", [None, 1])
@@ -234,6 +249,30 @@ async def test_mended_lines_are_redone_and_replies_follow_lines_that_moved(mende
     assert before <= {r["response"]["request_id"] for r in after if not r["error"]}
     assert [r["error"]["line"] for r in after if r["error"]] == [len(mended) + 2]
     assert await run(source, target) == after
+
+
+@pytest.mark.parametrize("seeds", [[1] * 60, range(60)], ids=["same lines", "same custom_id"])
+@pytest.mark.parametrize(("before", "after"), [(0, 1), (0, 40), (40, 0)])
+async def test_replies_follow_lines_that_repeat(seeds, before, after, tmp_path):
+    source, target = tmp_path / "in", tmp_path / "out"
+    lines = [entry("same", seed=seed, max_tokens=1) for seed in seeds]
+    runs = []
+    for bad_lines in (before, after):
+        source.write_text("\n".join([entry("same", seed="bad")] * bad_lines + lines))
+        records = await run(source, target)
+        assert_one_record_for_each_line(source, records)
+        runs.append({r["response"]["request_id"] for r in records if not r["error"]})
+    assert len(runs[0]) == 60
+    assert runs[0] == runs[1]
+
+
+async def test_an_output_in_a_read_only_folder_is_still_appended_to(tmp_path, monkeypatch):
+    def refuse(*_, **__):  # as for one file that is mounted into a read-only container
+        raise OSError(errno.EROFS, "Read-only file system")
+
+    monkeypatch.setattr(Path, "unlink", refuse)
+    (tmp_path / "in").write_text(entry("a"))
+    assert list(replies_in(await run(tmp_path / "in", tmp_path / "out"))) == ["a"]
 
 
 async def test_a_reply_to_a_changed_line_is_dropped_only_on_request(tmp_path):
