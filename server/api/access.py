@@ -1,7 +1,6 @@
 """Who may call: the API keys, and the origins whose pages a browser may call from."""
 
 import hashlib
-import hmac
 import ipaddress
 import os
 import re
@@ -17,7 +16,7 @@ _OWN_ORIGIN = re.compile(r"https?://((?:\[([0-9a-f:.]+)\]|([^:/]+))(?::\d+)?)")
 
 
 def _digest(key: str) -> bytes:
-    # Digests are compared, so that not even the key's length shows in the time taken.
+    # Only digests are compared, so the time taken tells nothing of a key, not even its length.
     return hashlib.sha256(key.encode()).digest()
 
 
@@ -34,7 +33,7 @@ class Access:
         key = options.api_key
         if key is None and (key := os.environ.get(API_KEY_VARIABLE)) is not None:
             check_key(key, API_KEY_VARIABLE)
-        self._keys = [_digest(each) for each in ([key] if isinstance(key, str) else key or ())]
+        self._keys = {_digest(each) for each in ([key] if isinstance(key, str) else key or ())}
         self._origins = options.allowed_origins
 
     def check_key(self, request: Request) -> None:
@@ -49,9 +48,7 @@ class Access:
         return _digest(next(filter(None, _offered(request)), ""))
 
     def _accepted(self, request: Request) -> list[bytes]:
-        """Every pair is compared, so the time taken does not tell which key was sent."""
-        offered = map(_digest, _offered(request))
-        return [key for each in offered for key in self._keys if hmac.compare_digest(each, key)]
+        return [each for each in map(_digest, _offered(request)) if each in self._keys]
 
     def check_origin(self, request: Request) -> None:
         """CORS alone only hides the reply: a page could still spend the server's time."""

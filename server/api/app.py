@@ -14,7 +14,8 @@ from quart.utils import encode_headers
 from quart_trio import QuartTrio
 from quart_trio.asgi import TrioASGIHTTPConnection, TrioASGILifespan
 from quart_trio.wrappers import TrioResponse
-from werkzeug.exceptions import HTTPException, MethodNotAllowed, NotFound
+from werkzeug.exceptions import HTTPException, MethodNotAllowed
+from werkzeug.routing import Rule
 
 from triolet.server.api import metrics
 from triolet.server.api.access import Access, is_preflight
@@ -33,7 +34,7 @@ from triolet.server.api.preloading import preload
 from triolet.server.api.replies import Responder, failure_headers
 from triolet.server.api.request_log import RequestLog
 from triolet.server.api.root_path import LACKS_SLASH, under_root_path
-from triolet.server.api.routes import ENDPOINTS, PAGE_FILES, is_unguarded
+from triolet.server.api.routes import ENDPOINTS, is_unguarded, page_paths
 from triolet.server.api.state import ServerState
 from triolet.server.api.tokenizer_info import tokenizer_info
 from triolet.server.engine.core import EngineCore
@@ -154,6 +155,7 @@ class App(QuartTrio):
         self.config.update(RESPONSE_TIMEOUT=None, MAX_CONTENT_LENGTH=MAX_BODY_BYTES)
         self.url_map.strict_slashes = self.url_map.merge_slashes = False
         self.options = options
+        self._replaceable: dict[str, Rule] = {}
         self._traces_url = options.traces_url
         self._tracing: Tracing | None = None
         self._access = Access(options)
@@ -171,7 +173,8 @@ class App(QuartTrio):
             self.add_url_rule(path, path, partial(self._exchange, kind), methods=["POST"])
         self.route("/v1/responses/<path:name>", methods=["GET", "POST", "DELETE"])(self._stored)
         self.get("/")(self._page)
-        self.get(f"{PAGE_FILES}<name>")(self._page_file)
+        for path, name in page_paths().items():
+            self.add_url_rule(path, path, partial(self._page_file, name))
         self.get("/v1/models")(self._models)
         self.get("/v1/models/<path:name>")(self._model)
         self.get("/tokenizer_info")(self._tokenizer_info)
@@ -180,6 +183,16 @@ class App(QuartTrio):
         self.get("/metrics")(self._metrics)
         self.get("/version")(self._version)
         self.get("/openapi.json")(self._openapi)
+        rules = self.url_map.iter_rules()
+        self._replaceable = {each.rule: each for each in rules if not is_unguarded(each.rule)}
+
+    def add_url_rule(self, rule: str, *args: Any, **options: Any) -> None:
+        """A program's route replaces ours, or one that a release adds would hide it."""
+        super().add_url_rule(rule, *args, **options)
+        if (ours := self._replaceable.get(rule)) and ours.methods:
+            for each in self.url_map.iter_rules():
+                if each.rule == rule and each is not ours and not each.websocket:
+                    ours.methods -= each.methods or set()
 
     def attach(self, engines: Sequence[Engine]) -> None:
         cores = list(map(core_of, engines))
@@ -334,8 +347,6 @@ class App(QuartTrio):
         return self.response_class(content, headers=headers)
 
     async def _page_file(self, name: str) -> Response:
-        if name == "index.html" or name not in page_files():  # its links are relative to /
-            raise NotFound
         content, headers = page_files()[name]
         return self.response_class(content, headers=headers)
 

@@ -4,7 +4,8 @@ import pytest
 
 import triolet
 from tests.support.fake import open_fake_engine
-from tests.support.server import CHAT, RESPONSES, open_fake_server, say
+from tests.support.hosts import hosted
+from tests.support.server import CHAT, RESPONSES, Server, open_fake_server, say
 from triolet.server.api.options import ApiOptions
 from triolet.server.api.routes import ENDPOINTS
 
@@ -24,6 +25,25 @@ async def test_the_key_guards_everything_but_probes_and_metrics(from_environment
             assert (await server.post(CHAT, BODY, right)).status == 200
         for path in ("/health", "/ready", "/metrics"):
             assert (await server.get(path)).status == 200
+
+
+@pytest.mark.parametrize("root_path", ["", "/llm"])
+async def test_a_programs_own_routes_answer_and_need_the_key(root_path):
+    async def own(**_):
+        return {"own": True}
+
+    async with open_fake_engine() as engine:
+        app = triolet.create_app(engine, api_key="k", root_path=root_path)
+        for rule in ("/page/admin", "/page/<name>", "/version", "/v1/embeddings", "/health"):
+            app.get(rule)(own)
+        async with hosted(app) as hosting:
+            server, key = Server(engine, app, hosting.address), {"x-api-key": "k"}
+            for path in ("/page/admin", "/page/7", "/version", "/v1/embeddings"):
+                assert (await server.get(root_path + path)).status == 401, path
+                assert (await server.get(root_path + path, key)).json == {"own": True}, path
+            assert (await server.post("/v1/embeddings", {}, key)).status == 400
+            assert (await server.get("/health")).json == {"status": "ok"}
+            assert (await server.get(f"{root_path}/page/main.js")).status == 200
 
 
 async def test_each_of_several_keys_opens_the_server_and_only_its_own_responses():

@@ -17,7 +17,7 @@ from tests.support.server import CHAT, COMPLETIONS, MESSAGES, RESPONSES, open_fa
 from tests.support.tokenizer import byte_tokenizer
 from triolet.scheduler.batch import FAILED
 from triolet.server.api.openapi import describe
-from triolet.server.api.routes import ENDPOINTS, PAGE_FILES
+from triolet.server.api.routes import ENDPOINTS, page_paths
 from triolet.server.api.shapes import Components, Shape, array, enum, request
 
 DOCUMENT = describe()
@@ -42,7 +42,7 @@ async def test_it_has_every_route():
             for method in rule.methods - {"HEAD", "OPTIONS"}
         }
     described = {(method, re.sub("{.*}", "*", path)) for method, path in OPERATIONS}
-    assert described == routes - {("GET", f"{PAGE_FILES}*")}
+    assert described == routes - {("GET", path) for path in page_paths()}
 
 
 @pytest.mark.parametrize("path", ENDPOINTS)
