@@ -38,7 +38,7 @@ export async function readImage(file) {
 /** The file's name, and its text in a fence that the text cannot close. */
 export async function readText(file) {
   if (file.size > MAX_BYTES) throw new Error("a file that is not an image may have at most 1 MiB");
-  const text = await file.text();
+  const text = (await file.text()).replace(/\r\n?/g, "\n"); // as the message box will hold it
   if (/[\0\ufffd]/.test(text)) throw new Error("it is neither an image nor UTF-8 text");
   const fence = "`".repeat((text.match(/`+/g) ?? []).reduce((most, run) => Math.max(most, run.length + 1), 3));
   return `${file.name}\n${fence}\n${text}${text.endsWith("\n") ? "" : "\n"}${fence}\n`;

@@ -2,6 +2,7 @@
 // release must open it whole. Its messages form a tree, so a retry or an edit loses nothing.
 
 export const VERSION = 1;
+const ENDS = ["stop", "length", "stopped", "error", "unfinished"];
 
 // crypto.randomUUID is missing over plain HTTP.
 export const newId = () => [...crypto.getRandomValues(new Uint32Array(3))].map((part) => part.toString(36)).join("");
@@ -22,12 +23,16 @@ export const areSettings = (value) => isObject(value) && Object.values(value).ev
 function isMessage(message, index, messages) {
   if (!isObject(message) || !isText(message.content) || !isIndex(message.parent, index)) return false;
   const followsQuestion = messages[message.parent]?.role === "user";
-  if (message.role === "user") {
-    return !followsQuestion && areImages(message.images) && messages.some((reply) => reply?.parent === index);
-  }
-  return message.role === "assistant" && followsQuestion
-    && [message.reasoning, message.model, message.end, message.error].every(isText)
+  if (message.role === "user") return !followsQuestion && areImages(message.images);
+  return message.role === "assistant" && followsQuestion && ENDS.includes(message.end)
+    && [message.reasoning, message.model, message.error].every(isText)
     && isObject(message.figures) && Object.values(message.figures).every(Number.isFinite);
+}
+
+function areMessages(messages) {
+  if (!Array.isArray(messages) || !messages.every(isMessage)) return false;
+  const parents = new Set(messages.map(({ parent }) => parent));
+  return messages.every(({ role }, index) => role !== "user" || parents.has(index));
 }
 
 /** Why a stored record cannot be opened, or null if it can. */
@@ -36,7 +41,7 @@ export function problemOf(record) {
   const isWhole = record?.version === VERSION && isText(record.id) && /^[\w-]+$/.test(record.id) && isText(record.title)
     && Number.isInteger(record.revision) && Number.isFinite(record.updated)
     && areSettings(record.settings) && areImages(record.attached)
-    && Array.isArray(record.messages) && record.messages.every(isMessage)
+    && areMessages(record.messages)
     && isIndex(record.leaf, record.messages.length)
     && (record.leaf === null ? !record.messages.length : record.messages[record.leaf].role === "assistant");
   return isWhole ? null : "damaged";
@@ -76,7 +81,10 @@ export function addReply(chat, parent, { content = "", reasoning = "" } = {}) {
 /** The indexes of the messages under each parent, the oldest first. */
 export function versionsOf({ messages }) {
   const versions = new Map();
-  messages.forEach(({ parent }, index) => versions.set(parent, [...versions.get(parent) ?? [], index]));
+  messages.forEach(({ parent }, index) => {
+    if (!versions.has(parent)) versions.set(parent, []);
+    versions.get(parent).push(index);
+  });
   return versions;
 }
 

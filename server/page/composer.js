@@ -71,11 +71,11 @@ export function startComposer(ask) {
     event.preventDefault();
     const target = chat;
     await reading;
-    const text = box.value;
+    const text = box.value, id = chat?.id; // the id changes if it is saved as a copy
     if (!chat || target !== chat || isBusy || !(text.trim() || chat.attached.length)) return;
     setText("");
     await ask(text, chat.attached.splice(0));
-    if (readDraft(target.id) === text) writeDraft(target.id, target === chat ? box.value : "");
+    if (readDraft(id) === text) writeDraft(id, id === chat.id ? box.value : "");
   };
   box.oninput = keepDraft;
   box.onkeydown = (event) => {

@@ -17,7 +17,7 @@ import { exportAll } from "./transfer.js";
 
 const SAVE_EVERY_MS = 1000;
 const stoppers = new Map(); // conversation -> the AbortController of its reply
-let chat = newChat(readSettings()), shownId = null, drawTimer = null, drawMs = 0;
+let chat = newChat(readSettings()), shownId = null;
 
 function draw() {
   if (shownId === null) return;
@@ -33,15 +33,18 @@ function draw() {
   drawSettings(chat.settings);
 }
 
-/** Drawing a reply takes at most a fifth of the time, however long it is and however fast it comes. */
-function drawSoon() {
-  drawTimer ??= setTimeout(() => {
+/** Calls `work` soon, and for at most a fifth of the time, however often it is asked for. */
+function paced(work) {
+  let timer = null, spentMs = 0;
+  return () => timer ??= setTimeout(() => {
     const start = performance.now();
-    drawTimer = null;
-    drawTranscript(chat, stoppers.has(chat));
-    drawMs = performance.now() - start;
-  }, Math.max(30, 4 * drawMs));
+    timer = null;
+    work();
+    spentMs = performance.now() - start;
+  }, Math.max(30, 4 * spentMs));
 }
+
+const drawSoon = paced(draw), drawReplySoon = paced(() => drawTranscript(chat, stoppers.has(chat)));
 
 function show(next) {
   const left = chat, isBlank = ({ id, title, messages, attached }) => !(title || messages.length || attached.length || readDraft(id));
@@ -74,7 +77,7 @@ function answer(question, beginning) {
   draw();
   follow();
   generate(target, stopper.signal, () => {
-    if (target === chat) drawSoon();
+    if (target === chat) drawReplySoon();
     if (performance.now() - savedAt < SAVE_EVERY_MS) return;
     savedAt = Infinity;
     store.save(target).then(() => savedAt = performance.now());
@@ -120,7 +123,7 @@ store.events.addEventListener("change", () => {
   const [cause] = store.failures.values();
   if (cause) notify("storage", `Not saved: ${cause}. Export before you leave.`, { offer: ["Export", exportAll] });
   else dismiss("storage");
-  draw();
+  drawSoon(); // an import writes thousands of conversations, in this tab or in another
 });
 store.events.addEventListener("elsewhere", async ({ detail: id }) => {
   const stored = id === chat.id && await store.load(id);
@@ -146,6 +149,7 @@ startSidebar(async (id, fields) => {
   if (fields.deleted) stoppers.get(target)?.abort();
   if (fields.deleted && target === chat) show(newChat(readSettings()));
   await saved;
+  draw();
 });
 onKey(updateModels);
 

@@ -32,7 +32,7 @@ function chooser(siblings, index) {
 function editor({ content }) {
   return tree("div", { key: "editor", class: "editor" }, [
     tree("div", { class: "images" }, thumbnails(editing.images, true)),
-    tree("textarea", { id: "edited", "aria-label": "Edited text", dir: "auto", rows: 3 }, [content]),
+    tree("textarea", { id: "edited", "aria-label": "Edited text", rows: 3 }, [content]),
     tree("div", { class: "buttons" }, [button("Cancel", "cancelEdit"), button("Send again", "finishEdit", { disabled: isBusy })]),
   ]);
 }

@@ -16,6 +16,14 @@ from triolet.server.api.options import ApiOptions
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 FLAGS = ["--disable-gpu", "--disable-quic", "--no-proxy-server", "--disable-component-update"]
+# A window's address bar and a spare renderer would each cost a process for every test. This flag
+# replaces Playwright's own, so its later lines repeat what matters of that.
+FLAGS += [
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,SpareRendererForSitePerProcess,"
+    "AimEnabled,AvoidUnnecessaryBeforeUnloadCheckSync,DestroyProfileOnBrowserClose,HttpsUpgrades,"
+    "MediaRouter,NetworkTimeServiceQuerying,OptimizationHints,PaintHolding,PreconnectToSearch"
+]
+LAPTOP = {"viewport": {"width": 1280, "height": 720}}
 PHONE = {"viewport": {"width": 390, "height": 760}, "has_touch": True, "is_mobile": True}
 
 
@@ -36,20 +44,30 @@ def saying(reply, *, name="fake", tokenizer=None, **sizes):
     return open_fake_engine(FakeRunner(model, **sizes), tokenizer=tokenizer, served_model_name=name)
 
 
-@contextlib.contextmanager
 def serving(*openings, port=0, **options):
     """Gives the address. Leaving the block drops every connection, with no draining."""
-    started, ended = Future(), Future()
 
-    async def run():
+    @contextlib.asynccontextmanager
+    async def open_server():
         async with contextlib.AsyncExitStack() as stack:
             engines = [await stack.enter_async_context(opening) for opening in openings]
             app = App(engines, ApiOptions(**options))
             async with hosted(app, listen={"port": port}) as hosting:
-                stop = trio.Event()
-                token = trio.lowlevel.current_trio_token()
-                started.set_result((hosting.address, lambda: token.run_sync_soon(stop.set)))
-                await stop.wait()
+                yield hosting.address
+
+    return on_a_thread(open_server())
+
+
+@contextlib.contextmanager
+def on_a_thread(block):
+    """Holds an async block open under Trio, and gives its value."""
+    started, ended = Future(), Future()
+
+    async def run():
+        async with block as value:
+            stop, token = trio.Event(), trio.lowlevel.current_trio_token()
+            started.set_result((value, lambda: token.run_sync_soon(stop.set)))
+            await stop.wait()
 
     def run_thread():
         try:
@@ -59,9 +77,9 @@ def serving(*openings, port=0, **options):
 
     thread = threading.Thread(target=run_thread)
     thread.start()
-    address, stop = started.result()
+    value, stop = started.result()
     try:
-        yield address
+        yield value
     finally:
         stop()
         thread.join()

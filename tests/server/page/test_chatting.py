@@ -8,7 +8,7 @@ import threading
 from PIL import Image
 from playwright.sync_api import expect
 
-from tests.support.browser import PHONE, saying, serving
+from tests.support.browser import LAPTOP, PHONE, saying, serving
 from tests.support.fake import babble, script
 from tests.support.images import data_url, picture, saved
 from tests.support.templates import OPENS_THINKING
@@ -61,7 +61,7 @@ def test_stop_and_escape_return_the_blocks_and_the_focus(visit):
 
     engine = saying(model, step_seconds=0.01, max_model_len=16384)
     with serving(engine, metric_prefix="vllm:") as address:
-        tab = visit(address)
+        tab = visit(address, **LAPTOP)
         page = tab.page
         for turn, stop in enumerate(
             [tab.button("Stop").click, lambda: page.press("body", "Escape")]
@@ -103,7 +103,7 @@ def test_a_question_with_no_first_token_is_marked_unsent_and_can_be_retried(visi
 
 def test_a_server_that_dies_and_comes_back_under_another_name(visit):
     with serving(saying(babble, name="old", step_seconds=0.02)) as address:
-        tab = visit(address)
+        tab = visit(address, **LAPTOP)
         page = tab.page
         tab.send("one")
         expect(page.locator("#decode")).to_have_text("1")
@@ -187,6 +187,8 @@ def test_code_goes_as_typed_and_is_copied_with_or_without_a_clipboard(visit):
     ) as address:
         tab = visit(address, permissions=["clipboard-read", "clipboard-write"])
         page = tab.page
+        expect(tab.box).to_have_css("unicode-bidi", "plaintext")
+        assert page.locator("textarea[dir=auto]").count() == 0  # slow with a long text
         tab.box.fill("に")
         tab.box.dispatch_event("keydown", {"key": "Enter", "isComposing": True})
         tab.ask(typed)
@@ -231,6 +233,12 @@ def test_images_and_text_files_are_pasted_dropped_and_attached(visit, hello):
     with tab.answered():
         tab.button("Send again").click()
     expect(tab.replies).to_have_text(["Hello."])
+    tab.page.locator("#files").set_input_files(file | {"buffer": b"x\r\ny\r"})
+    expect(tab.box).to_have_value("a.md\n```\nx\ny\n```\n")
+    with tab.answered():
+        tab.box.press("Enter")
+    tab.reload()
+    expect(tab.box).to_be_empty()
 
 
 def test_the_chooser_lists_what_can_chat_and_a_burst_has_no_absurd_speed(visit, hello):

@@ -17,6 +17,15 @@ DENY_STORAGE = """for (const name of ["indexedDB", "localStorage"]) {
   Object.defineProperty(window, name, {get() { throw new DOMException("", "SecurityError") }});
 }"""
 
+HOLD_TIMERS = """() => {
+  const real = setTimeout, held = [];
+  window.setTimeout = (work) => held.push(work);
+  window.releaseTimers = () => {
+    window.setTimeout = real;
+    held.forEach((work) => work());
+  };
+}"""
+
 
 def exported(tab, label="Export all"):
     with tab.page.expect_download() as download:
@@ -83,15 +92,30 @@ def test_version_1_opens_whole(visit, hello, source):
     expect(tab.questions).to_have_text(["Blåbær?", "Original"])
 
 
+def test_an_import_does_not_draw_the_list_for_each_conversation(visit, hello):
+    tab, export = visit(hello), json.loads(RECORDED.read_text())
+    export["chats"] = [export["chats"][0] | {"id": f"c{index}"} for index in range(50)]
+    file = {"name": "a.json", "mimeType": "application/json", "buffer": json.dumps(export).encode()}
+    tab.page.evaluate(HOLD_TIMERS)
+    tab.page.locator("#import-file").set_input_files(file)
+    expect(tab.notices).to_contain_text("50 imported")
+    assert tab.titles.count() == 0
+    tab.page.evaluate("releaseTimers()")
+    expect(tab.titles).to_have_count(50)
+
+
 def test_what_is_newer_or_damaged_is_never_overwritten(visit, hello):
     tab = visit(hello)
     tab.ask("one")
     (chat,) = tab.stored()
-    looped = [chat["messages"][0] | {"parent": 1}, chat["messages"][1]]
+    question, reply = chat["messages"]
+    looped = [question | {"parent": 1}, reply]
     foreign = [
         chat | {"version": 2},
         chat | {"id": "loop", "messages": looped},
         chat | {"id": "leaf", "leaf": 9},
+        chat | {"id": "end", "messages": [question, reply | {"end": "constructor"}]},
+        chat | {"id": "unanswered", "messages": [question, reply, question]},
         {"id": "bare"},
     ]
     tab.stored(*foreign)
@@ -99,12 +123,12 @@ def test_what_is_newer_or_damaged_is_never_overwritten(visit, hello):
     expect(tab.notices).to_contain_text("goes on as a copy")
     tab.reload()
     expect(tab.questions).to_have_text(["one", "two"])
-    expect(tab.page.get_by_text("Cannot open: damaged")).to_have_count(3)
+    expect(tab.page.get_by_text("Cannot open: damaged")).to_have_count(5)
     tab.page.evaluate("id => location.hash = id", chat["id"])
     expect(tab.notices).to_contain_text("saved by a newer release")
     tab.ask("three")
     for records in (tab.stored(), exported(tab)):
-        assert len(records) == 6
+        assert len(records) == 8
         assert all(record in records for record in foreign)
 
 
