@@ -5,14 +5,17 @@ from playwright.sync_api import expect
 
 from tests.support.browser import Tab, open_browser, saying, serving
 
+# Too narrow for the engine's column, which is drawn four times a second.
+SMALL = {"viewport": {"width": 820, "height": 600}}
 
-@pytest.fixture(scope="module")
+
+@pytest.fixture(scope="package")
 def browser():
     with open_browser() as browser:
         yield browser
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="package")
 def hello():
     """The address of a server whose model says "Hello."."""
     with serving(saying("Hello.")) as address:
@@ -29,7 +32,7 @@ def visit(browser):
             if not request.url.startswith((address.url + path, "data:", "blob:")):
                 faults.append(request.url)
 
-        context = beside.page.context if beside else browser.new_context(**device)
+        context = beside.page.context if beside else browser.new_context(**SMALL | device)
         if not beside:
             stack.callback(context.close)
         page = context.new_page()

@@ -1,28 +1,16 @@
 """The first founding report as its author ran it, in headless Chromium."""
 
+import contextlib
 import functools
 
 import pytest
 import trio
 
 import triolet
-from tests.support.browser import CHROMIUM, open_browser
+from tests.support.browser import on_a_thread
 from tests.support.fake import FakeRunner, open_fake_engine
 from tests.support.hosts import Probe, happens, hosted
 from tests.support.tls import issue_certificate
-
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="needs Chromium")
-
-
-async def browse(visit):
-    """Playwright cannot run under Trio, so `visit(page)` has a thread."""
-
-    def run():
-        with open_browser() as browser:
-            return visit(browser.new_page(ignore_https_errors=True))
-
-    return await trio.to_thread.run_sync(run)
-
 
 ABORT_ROUNDS = """async (url) => {
   const body = JSON.stringify({messages: [{role: "user", content: "Hi"}], stream: true});
@@ -41,25 +29,32 @@ ABORT_ROUNDS = """async (url) => {
 }"""
 
 
-@pytest.mark.parametrize("protocol", ["http/1.1", "h2"])
-async def test_100_rounds_of_10_aborted_fetches_from_another_origin(protocol, tmp_path):
-    def visit(page):
-        page.goto(f"{other.address.url}/elsewhere")
-        chunks = page.evaluate(ABORT_ROUNDS, f"{address.url}/v1/chat/completions")
-        page.goto(f"{address.url}/health")
-        return chunks, page.evaluate("performance.getEntries()[0].nextHopProtocol")
-
-    certificate = issue_certificate(tmp_path)
-    tls = {"ssl_certfile": certificate.certfile, "ssl_keyfile": certificate.keyfile}
+@contextlib.asynccontextmanager
+async def two_origins(**tls):
+    """Another site and Triolet, which must hold nothing and still answer when the block ends."""
     async with (
         hosted(Probe()) as other,
         open_fake_engine(FakeRunner(step_seconds=0.005)) as engine,
         trio.open_nursery() as nursery,
     ):
-        options = {"allowed_origins": other.address.url} | (tls if protocol == "h2" else {})
-        address = await nursery.start(functools.partial(triolet.serve, engine, port=0, **options))
-        assert await browse(visit) == (1000, protocol)
+        options = {"port": 0, "allowed_origins": other.address.url} | tls
+        address = await nursery.start(functools.partial(triolet.serve, engine, **options))
+        yield other.address, address
         assert await happens(lambda: engine.statistics().kv_blocks_used == 0)
         assert engine.statistics().generated_tokens < 1000 * 200
         assert (await engine.complete("a", triolet.Sampling(max_tokens=2))).text
         nursery.cancel_scope.cancel()
+
+
+@pytest.mark.parametrize("protocol", ["http/1.1", "h2"])
+def test_100_rounds_of_10_aborted_fetches_from_another_origin(browser, protocol, tmp_path):
+    certificate = issue_certificate(tmp_path)
+    tls = {"ssl_certfile": certificate.certfile, "ssl_keyfile": certificate.keyfile}
+    with (
+        contextlib.closing(browser.new_page(ignore_https_errors=True)) as page,
+        on_a_thread(two_origins(**(tls if protocol == "h2" else {}))) as (other, address),
+    ):
+        page.goto(f"{other.url}/elsewhere")
+        assert page.evaluate(ABORT_ROUNDS, f"{address.url}/v1/chat/completions") == 1000
+        page.goto(f"{address.url}/health")
+        assert page.evaluate("performance.getEntries()[0].nextHopProtocol") == protocol
