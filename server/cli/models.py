@@ -3,6 +3,7 @@
 import os
 import re
 import shlex
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -126,6 +127,6 @@ def models_from(given: Sequence[str], flags: Mapping[str, Any]) -> list[tuple[st
         models.append((model, options_from(EngineOptions, own)))
     names = [name for model, options in models for name in options.names_of(model)]
     names += [name for _, options in models for name, _ in options.lora_modules]
-    if repeated := [name for name in names if names.count(name) > 1]:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
         raise click.UsageError(f"two models are named {repeated[0]!r}; give one a {_NAME_FLAG}")
     return models
