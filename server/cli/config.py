@@ -18,6 +18,8 @@ from triolet.server.cli.yaml_file import ConfigError, Value, read_yaml, shown_ke
 
 CONFIG, MODEL, MODELS = "--config", "--model", "--models"
 _PLACES = "triolet.config"  # in a context: each flag that a file gave, and where
+_VARIABLE = re.compile(r"\$\{[^{}]*\}|\A\$[A-Z_][A-Z0-9_]*\Z")
+_PROMPT_TEXT = ("--chat-template", "--default-chat-template-kwargs")  # which may mean its ${x}
 
 config_option = click.option(
     CONFIG,
@@ -123,13 +125,17 @@ def _read_files(paths: Sequence[str], command: WithNames) -> tuple[list[_Setting
     return list(settings.values()), models
 
 
+def _flag_of(key: str) -> str:
+    return respelled(f"--{key.removeprefix('--')}")
+
+
 def _entries(mapping: Value, otherwise: str) -> dict[str, tuple[str, Value]]:
     """By its flag, each key as it was written, and its value."""
     if not isinstance(mapping.content, dict):
         raise mapping.error(otherwise)
     entries: dict[str, tuple[str, Value]] = {}
     for key, value in mapping.content.items():
-        if (flag := respelled(f"--{key.removeprefix('--')}")) in entries:
+        if (flag := _flag_of(key)) in entries:
             raise value.error(f"{shown_key(key)} repeats {shown_key(entries[flag][0])}")
         entries[flag] = key, value
     return entries
@@ -224,7 +230,8 @@ def _text(key: str, value: Value) -> str:
         raise value.error(f"{key} takes a single value here, not a {kind}")
     if value.kind == "null":
         raise value.error(f"{key} has no value")
-    if re.fullmatch(r"\$\{[^}]*\}|\$[A-Z_]+", value.content):
+    find = _VARIABLE.fullmatch if _flag_of(key) in _PROMPT_TEXT else _VARIABLE.search
+    if find(value.content):
         raise value.error(f"{key} names a variable, and those are not expanded; use its flag")
     # A block, written with | or >, ends with a line break that a name or a key must not have.
     text = value.content

@@ -137,6 +137,12 @@ def test_a_models_own_settings_beat_the_files_and_the_command_line_beats_both():
     assert sizes(parsed("d b", MODELS)[1]) == [("d", 2, None), ("b", 3, 100)]
 
 
+def test_a_template_and_a_key_may_hold_a_dollar():
+    text = "api-key: a$B\nchat_template: 'Write ${name} {{ x }}'"
+    flags, [(_, options)] = parsed("m", text)
+    assert (flags["api_key"], options.chat_template) == ("a$B", "Write ${name} {{ x }}")
+
+
 def test_a_later_file_wins():
     flags, models = parsed("", MODELS, "# nothing", "api_key: new")
     assert (flags["api_key"], len(models)) == ("new", 3)
@@ -186,6 +192,11 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("api-key: #sesame", "api-key has no value"),
         ("api-key: []", "api-key has no keys"),
         ("api-key: ${KEY}", "not expanded"),
+        ("api-key: sesame-${KEY}", "not expanded"),
+        ("api-key: ${KEY:-$OTHER}", "not expanded"),
+        ("api-key: $KEY_2", "not expanded"),
+        ("ssl-certfile: ${HOME}/a.pem", "not expanded"),
+        ("chat-template: ${FILE}", "not expanded"),
         ("api-key: open sesame", "0.yaml, line 1 sets api-key"),
         ("api-key: *sesame", "not valid YAML"),
         ("api-key: !sesame", "tags are not supported"),
