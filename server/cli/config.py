@@ -12,7 +12,7 @@ import attrs
 import click
 
 from triolet.server.cli.flags import JSON
-from triolet.server.cli.models import FIRST_ONLY, WithNames, one_model, respelled
+from triolet.server.cli.models import FIRST_ONLY, WithNames, has_flags, one_model, respelled
 from triolet.server.cli.spellings import ADVICE
 from triolet.server.cli.yaml_file import ConfigError, Value, read_yaml, shown_key
 
@@ -41,6 +41,7 @@ class _Setting:
 class _Model:
     name: str
     settings: list[_Setting] = attrs.Factory(list)
+    typed: str | None = None  # its word of the command line, if that has flags too
 
 
 class Configurable(WithNames):
@@ -60,14 +61,14 @@ class Configurable(WithNames):
         with _naming_the_file(ctx):
             rest = self.parse_words(ctx, words + args, has_a_model=bool(models))
         if named := ctx.params.get("model"):
-            models = [next((m for m in models if m.name == name), _Model(name)) for name in named]
+            models = [_with_its_settings(word, models) for word in named]
         elif not models and not ctx.resilient_parsing:
             raise click.UsageError("Missing argument 'MODEL...'.", ctx)
         quoted = []
         for index, model in enumerate(models):
             own = [each for each in model.settings if not _is_overruled(each, typed, index)]
             used += own
-            quoted.append(_quoted(model.name, own))
+            quoted.append(_quoted(model, own))
         ctx.params["model"] = tuple(quoted)
         return rest
 
@@ -100,11 +101,29 @@ def _is_overruled(setting: _Setting, typed: set[str], index: int) -> bool:
     return setting.flag in typed and not (index and is_for_the_first)
 
 
-def _quoted(name: str, settings: list[_Setting]) -> str:
+def _with_its_settings(word: str, listed: Sequence[_Model]) -> _Model:
+    """A model of the command line. The flags that are quoted with it replace the file's."""
+    by_name = {each.name: each for each in reversed(listed)}
+    if word in by_name or not has_flags(word):
+        return by_name.get(word, _Model(word))
+    try:
+        given = list(one_model.split(shlex.split(word)))
+    except ValueError:  # reported when the model is parsed
+        return _Model(word)
+    name = next((value for flag, value, _ in given if flag is None and value), word)
+    options = one_model.options()
+    typed = {options[flag].opts[0] if flag in options else flag for flag, _, _ in given}
+    settings = by_name.get(name, _Model(name)).settings
+    return _Model(name, [each for each in settings if each.flag not in typed], word)
+
+
+def _quoted(model: _Model, settings: list[_Setting]) -> str:
     """As one would quote a model with flags of its own."""
     words = [word.partition("=") for each in settings for word in each.words]
     flags = [flag + (equals and equals + shlex.quote(value)) for flag, equals, value in words]
-    return " ".join([shlex.quote(name), *flags]) if flags else name
+    if model.typed is not None:
+        return " ".join([model.typed, *flags])
+    return " ".join([shlex.quote(model.name), *flags]) if flags else model.name
 
 
 def _read_files(paths: Sequence[str], command: WithNames) -> tuple[list[_Setting], list[_Model]]:

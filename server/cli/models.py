@@ -113,11 +113,15 @@ def one_model(**_: Any) -> None:
     """Parses a model that is quoted together with flags of its own."""
 
 
+def has_flags(model: str) -> bool:
+    return " -" in model and not os.path.exists(os.path.expanduser(model))
+
+
 def models_from(given: Sequence[str], flags: Mapping[str, Any]) -> list[tuple[str, EngineOptions]]:
     models = []
     for index, model in enumerate(given):
         own = {name: flags[name] for name in flags if not index or name not in FIRST_ONLY}
-        if " -" in model and not os.path.exists(os.path.expanduser(model)):
+        if has_flags(model):
             try:
                 quoted = one_model.make_context("MODEL", shlex.split(model)).params
             except ValueError as error:

@@ -90,7 +90,8 @@ class _Reader:
         where = f"{self._path}, line {place.start_mark.line + 1}"
         self._left -= _VALUE_SIZE + len(node.value)
         if self._left < 0:
-            raise ConfigError(f"{self._path} holds too much once its aliases are followed")
+            counted = f"each value counts for {_VALUE_SIZE} more, and an alias for what it names"
+            raise ConfigError(f"{self._path} holds too much: over {MAX_SIZE} characters; {counted}")
         if (kind := node.tag.removeprefix(_TAG)) not in _KINDS:
             raise ConfigError(f"{where}: tags are not supported; quote a value that starts with !")
         if isinstance(node, yaml.ScalarNode):

@@ -143,6 +143,15 @@ def test_a_template_and_a_key_may_hold_a_dollar():
     assert (flags["api_key"], options.chat_template) == ("a$B", "Write ${name} {{ x }}")
 
 
+def test_a_model_that_is_quoted_with_flags_keeps_the_files_other_settings():
+    text = "models:\n- {model: a b, served-model-name: old, max-model-len: 100, max-num-seqs: 3}"
+    words = ["c --max-num-seqs 5", "'a b' --served_model_name new newer --max-num-seqs=4"]
+    flags = serve_module.serve.make_context("serve", words + with_files("", [text])).params
+    models = models_from(flags["model"], flags)
+    assert sizes(models) == [("c", 5, None), ("a b", 4, 100)]
+    assert models[1][1].names_of("a b") == ("new", "newer")
+
+
 def test_a_later_file_wins():
     flags, models = parsed("", MODELS, "# nothing", "api_key: new")
     assert (flags["api_key"], len(models)) == ("new", 3)
@@ -202,7 +211,7 @@ BOMB = "a0: &a0 [x, x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}, *a{n}]\n" for 
         ("api-key: !sesame", "tags are not supported"),
         ("api-key: 'sesame", "not valid YAML"),
         ("{api-key:sesame}", "no setting named api-key..."),
-        pytest.param(BOMB, "holds too much", id="bomb"),
+        pytest.param(BOMB, "holds too much: over 1048576 characters", id="bomb"),
         pytest.param("a: &a [*a]", "an alias holds itself", id="loop"),
         pytest.param("#" * 2**21, "has more than", id="large"),
     ],
