@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 
 from triolet.model.checkpoint.generation_config import GenerationDefaults
-from triolet.server.common.errors import RequestError
+from triolet.server.common.errors import RequestError, invalid
 from triolet.server.common.sampling import Sampling, is_integer, shown
 
 JsonOption = str | Mapping[str, Any] | None
@@ -65,6 +65,9 @@ class GenerationOverrides:
         if length is None and self.max_tokens is not None and self.max_tokens < max_model_len:
             length = max(self.max_tokens, sampling.min_tokens)
         if self.max_new_tokens is not None and self.max_new_tokens < max_model_len:
+            if sampling.min_tokens > self.max_new_tokens:
+                limit = f"{self.max_new_tokens}, the server's max_new_tokens"
+                raise invalid("min_tokens", f"must be at most {limit}, not {sampling.min_tokens}")
             length = self.max_new_tokens if length is None else min(length, self.max_new_tokens)
         if length == sampling.max_tokens:
             return sampling

@@ -48,6 +48,12 @@ async def test_max_tokens_is_a_default_and_max_new_tokens_a_limit(config, asked,
     assert job.max_tokens == length
 
 
+async def test_a_minimum_beyond_the_limit_names_the_limit():
+    async with open_fake_engine(override_generation_config={"max_new_tokens": 3}) as engine:
+        with pytest.raises(RequestError, match="at most 3, the server's max_new_tokens, not 4"):
+            await engine.complete("Hi", Sampling(min_tokens=4, max_tokens=9))
+
+
 async def test_every_dialect_and_python_get_the_defaults():
     options = {"override_generation_config": {"temperature": 0, "max_tokens": 20}}
     async with open_fake_server(engine_options=options) as server:
