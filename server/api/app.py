@@ -177,11 +177,12 @@ class App(QuartTrio):
             self.add_url_rule(path, path, partial(self._page_file, name))
         self.get("/v1/models")(self._models)
         self.get("/v1/models/<path:name>")(self._model)
-        self.get("/tokenizer_info")(self._tokenizer_info)
+        # Named by their paths, since a program's own views may have their functions' names.
+        self.get("/tokenizer_info", endpoint="/tokenizer_info")(self._tokenizer_info)
+        self.get("/version", endpoint="/version")(self._version)
         self.get("/health")(self._health)
         self.get("/ready")(self._ready)
         self.get("/metrics")(self._metrics)
-        self.get("/version")(self._version)
         self.get("/openapi.json")(self._openapi)
         rules = self.url_map.iter_rules()
         self._replaceable = {each.rule: each for each in rules if not is_unguarded(each.rule)}

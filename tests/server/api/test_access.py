@@ -46,6 +46,22 @@ async def test_a_programs_own_routes_answer_and_need_the_key(root_path):
             assert (await server.get(f"{root_path}/page/main.js")).status == 200
 
 
+async def test_a_programs_views_may_have_the_names_of_newer_routes():
+    async def _version():
+        return {"own": True}
+
+    async def _tokenizer_info():
+        return {"own": True}
+
+    async with open_fake_engine() as engine:
+        app = triolet.create_app(engine)
+        app.get("/version")(_version)
+        app.get("/info")(_tokenizer_info)
+        async with hosted(app) as hosting:
+            for path in ("/version", "/info"):
+                assert (await Server(engine, app, hosting.address).get(path)).json == {"own": True}
+
+
 async def test_each_of_several_keys_opens_the_server_and_only_its_own_responses():
     one, two = {"authorization": "Bearer one"}, {"x-api-key": "two"}
     async with open_fake_server(api_key=["one", "two"]) as server:
