@@ -6,7 +6,7 @@ import { readDraft, writeDraft } from "./local.js";
 import { dismiss, notify } from "./notices.js";
 import { save, summaries } from "./store.js";
 
-const box = $("prompt");
+const box = $("prompt"), MAX_NAMED = 3; // files that a notice names
 let chat, isBusy = false, reading = Promise.resolve();
 
 /** Enter sends, but not on a touch screen, whose keyboard has no other way to start a line. */
@@ -42,7 +42,8 @@ export function drawComposer(shown, busy) {
   render($("attached"), thumbnails(chat.attached, true));
 }
 
-async function attach(target, file) {
+/** `refused` collects why files of one selection were not attached. */
+async function attach(target, file, refused) {
   try {
     if (isImage(file)) {
       const image = await readImage(file);
@@ -54,14 +55,16 @@ async function attach(target, file) {
     }
     await save(target);
   } catch (error) {
-    notify("attach", `${file.name} was not attached: ${error.message}.`);
+    const more = refused.push(`${file.name} was not attached: ${error.message}.`) - MAX_NAMED;
+    const rest = more > 0 ? ` Nor ${more > 1 ? "were" : "was"} ${more} more.` : "";
+    notify("attach", refused.slice(0, MAX_NAMED).join(" ") + rest);
   }
 }
 
 function attachAll(files) {
-  const target = chat;
+  const target = chat, refused = [];
   dismiss("attach");
-  for (const file of files) reading = reading.then(() => attach(target, file));
+  for (const file of files) reading = reading.then(() => attach(target, file, refused));
   box.focus();
 }
 

@@ -210,6 +210,14 @@ def test_code_goes_as_typed_and_is_copied_with_or_without_a_clipboard(visit):
         expect(page.locator(".figures").last).to_have_text(re.compile(figures))
 
 
+def test_no_file_is_left_out_in_silence(visit, hello):
+    tab = visit(hello)
+    files = [{"name": f"{n}.png", "mimeType": "image/png", "buffer": b"broken"} for n in range(5)]
+    tab.page.locator("#files").set_input_files(files)
+    expect(tab.notices).to_contain_text("Nor were 2 more.")
+    assert re.findall(r"(\d)\.png was not attached", tab.notices.inner_text()) == ["0", "1", "2"]
+
+
 def test_images_and_text_files_are_pasted_dropped_and_attached(visit, hello):
     tab, small = visit(hello), saved(picture(0))
     large = saved(Image.new("RGB", (4096, 1024), "red"))
