@@ -7,13 +7,14 @@ const TOKEN = /\\[!-'*-/:-@\\^-`{-~]|`+|\*+|_+|~+|!?\[|\]|<br ?\/?>|<(?:https?|m
 const TARGET = /\(((?:[^\s()]|\([^\s()]*\))*)(?: "[^"\n]{0,200}")?\)/y;
 const UNFINISHED_TARGET = /\([^\s()]*$/y;
 const PUNCTUATION = /[!-/:-@[-`{-~]/, WORD = /[\p{L}\p{N}]/u;
+const LINKABLE = /^(https?:\/\/|mailto:)/i;
 const MAX_OPEN_MARKS = 16;
 // Later marks stay text: a browser's time to lay out one paragraph grows with their square.
 const MAX_MARKS = 1000;
 
 /** A link if the address is one of the web or of mail, and otherwise only its text. */
 function link(address, children) {
-  if (!/^(https?:\/\/|mailto:)/i.test(address)) return tree("span", {}, children);
+  if (!LINKABLE.test(address)) return tree("span", {}, children);
   return tree("a", { href: address, title: address, target: "_blank", rel: "noopener noreferrer" }, children);
 }
 
@@ -97,9 +98,12 @@ export function inline(text, growing = false) {
     if (depth < 0) return nodes.push("]");
     TARGET.lastIndex = UNFINISHED_TARGET.lastIndex = at;
     const target = TARGET.exec(text) ?? (growing && UNFINISHED_TARGET.exec(text));
-    if (!target) {
+    // What cannot become a link stays as written, or f[i](x) would be shown as fi.
+    if (!target || (target[1] !== undefined && !LINKABLE.test(target[1]))) {
+      const written = target?.[0] ?? "";
       open.splice(depth, 1);
-      return nodes.push("]");
+      at += written.length;
+      return nodes.push(`]${written}`);
     }
     const address = target[1] ?? "", label = end(depth, 2).flatMap((node) => node.tag === "a" ? node.children : [node]);
     nodes.push(link(address, label.length ? label : [address]));

@@ -48,8 +48,9 @@ WHOLE = {
     ),
     "![alt](https://h.test/a.png)": '<p><a href="https://h.test/a.png">alt</a></p>',
     "[a](javascript:f()) [b](data:,x) [c](//h.test) [d]": (
-        "<p><span>a</span> <span>b</span> <span>c</span> [d]</p>"
+        "<p>[a](javascript:f()) [b](data:,x) [c](//h.test) [d]</p>"
     ),
+    "f[i](x) ![*a*](b_c_.png)": "<p>f[i](x) ![<em>a</em>](b_c_.png)</p>",
     "<script>f()</script>": "<p>&lt;script&gt;f()&lt;/script&gt;</p>",
 }
 GROWING = {
