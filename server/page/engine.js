@@ -5,7 +5,10 @@ import { $, render, tree } from "./dom.js";
 import { dismiss, notify } from "./notices.js";
 
 const POINTS = 120, LABEL = /model_name="(?:[^"\\]|\\.)*"/g;
-let history = [], shownLabel;
+const MAX_CONNECTIONS = 6; // a browser's, to one server over HTTP/1.1
+const OFFLINE = "The server does not answer. Trying again…";
+const CROWDED = "Replies hold all six of the browser's connections. The figures and further messages wait for one to end.";
+let history = [], shownLabel, shownCause = null;
 
 function chart(id, field, least) {
   const top = Math.max(least, ...history.map((point) => point[field])), first = POINTS - history.length;
@@ -35,18 +38,23 @@ function show(all, label) {
     [tree("dt", {}, [cause]), tree("dd", { id: `ended-${cause}` }, [Number(count).toLocaleString()])]));
 }
 
-function showOffline(isOffline) {
-  if ($("figures").classList.contains("stale") === isOffline) return;
+/** `cause` says why there are no figures, or is null if there are. */
+function showOffline(cause) {
+  if (cause === shownCause) return;
+  const isOffline = (shownCause = cause) !== null;
   $("figures").classList.toggle("stale", isOffline);
   $("model").classList.toggle("stale", isOffline);
   if (!isOffline) return dismiss("offline");
-  notify("offline", "The server does not answer. Trying again…", { lasting: true });
+  notify("offline", cause, { lasting: true });
   for (const id of ["waiting", "prefill", "decode", "held", "rate"]) $(id).textContent = "-";
   history = [];
 }
 
-/** Shows the model that `nameOf()` gives. Calls `onModels()` when the server's may have changed. */
-export async function watchEngine(nameOf, onModels) {
+/**
+ * Shows the model that `nameOf()` gives. Calls `onModels()` when the server's may have changed.
+ * `replies()` counts those that this tab is waiting for.
+ */
+export async function watchEngine(nameOf, onModels, replies) {
   let known = null;
   for (; ;) {
     if (!document.hidden) {
@@ -54,7 +62,7 @@ export async function watchEngine(nameOf, onModels) {
         .then((response) => response.status < 500 ? response.text() : null).catch(() => null);
       // A proxy may keep /metrics to itself. That leaves no figures, but the server is there.
       const labels = [...new Set(text?.match(LABEL))], wanted = `model_name=${JSON.stringify(nameOf())}`;
-      showOffline(text === null);
+      showOffline(text !== null ? null : replies() >= MAX_CONNECTIONS ? CROWDED : OFFLINE);
       if (labels.length) show(text, labels.includes(wanted) ? wanted : labels[0]);
       if (text !== null && labels.join() !== known) onModels();
       known = text === null ? null : labels.join();

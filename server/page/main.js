@@ -180,6 +180,6 @@ await openAddressed();
 watchEngine(() => {
   const card = chosenModel(chat.settings.model);
   return card?.parent ?? card?.id;
-}, updateModels);
+}, updateModels, () => stoppers.size);
 await store.readSummaries().catch((error) => notify("storage", `Conversations will not be saved: ${store.causeOf(error)}.`));
 draw();

@@ -210,6 +210,22 @@ def test_code_goes_as_typed_and_is_copied_with_or_without_a_clipboard(visit):
         expect(page.locator(".figures").last).to_have_text(re.compile(figures))
 
 
+def test_a_browser_with_no_connection_left_does_not_blame_the_server(visit):
+    def endless(prompt, generated, key=0):
+        return ord("a")
+
+    sizes = {"max_model_len": 16384, "kv_cache_tokens": 131072, "step_seconds": 0.05}
+    with serving(saying(endless, **sizes)) as address:
+        tab = visit(address)
+        for _ in range(6):
+            tab.button("New chat").click()
+            tab.send("Go on")
+            expect(tab.replies).to_contain_text("a")
+        expect(tab.notices).to_contain_text("six of the browser's connections")
+        tab.button("Stop").click()
+        expect(tab.notices).to_be_empty()
+
+
 def test_no_file_is_left_out_in_silence(visit, hello):
     tab = visit(hello)
     files = [{"name": f"{n}.png", "mimeType": "image/png", "buffer": b"broken"} for n in range(5)]
